@@ -1,0 +1,1 @@
+"""Every decision, as pure functions and plain data: no I/O and no clock."""

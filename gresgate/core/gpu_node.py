@@ -1,0 +1,124 @@
+"""The GpuNode resource: the ledger of one node's slices, and its agent's report. Its CRD is generated from here."""
+
+from enum import StrEnum
+
+from msgspec import field
+
+from gresgate.core.pod import PodRef
+from gresgate.core.records import Metadata, Record
+
+
+class Profile(Record, frozen=True):
+    """A kind of slice, as NVML describes it. Size and starts count memory slots."""
+
+    name: str
+    size: int
+    starts: tuple[int, ...]
+    limit: int
+    media: int = 0  # optical flow accelerators, which the profiles with media extensions compete for
+
+
+class Model(Record, frozen=True, cache_hash=True):
+    """The profiles that a kind of GPU offers."""
+
+    name: str
+    profiles: tuple[Profile, ...] = ()
+
+
+class Place(Record, frozen=True):
+    """Identifies a slice. MIG UUIDs cannot, for they repeat when slices are made again."""
+
+    gpu: str
+    profile: str
+    start: int
+    size: int
+
+    @property
+    def mask(self) -> int:
+        return ((1 << self.size) - 1) << self.start
+
+    @property
+    def place(self) -> "Place":
+        return Place(self.gpu, self.profile, self.start, self.size)
+
+    def overlaps(self, other: "Place") -> bool:
+        return self.gpu == other.gpu and bool(self.mask & other.mask)
+
+
+class Allocation(Place, frozen=True):
+    """A slice that belongs to a pod."""
+
+    pod: PodRef
+    containers: tuple[str, ...]
+    claim: str
+    attempt: str  # new for each try to bind, so that a sweep that saw an older one fails
+
+
+class Reservation(Record, frozen=True):
+    """GPUs that are left to drain for a pod that has waited long."""
+
+    pod: PodRef
+    priority: int
+    gpus: tuple[str, ...]
+
+
+class GpuNodeSpec(Record, frozen=True):
+    """Written by the gresgate service."""
+
+    pool: str = ""  # empty while the node leaves its pool
+    carve: bool = False
+    in_slurm: bool | None = None  # unset until Slurm has answered
+    allocations: tuple[Allocation, ...] = ()
+    reservation: Reservation | None = None
+
+
+class Slice(Place, frozen=True):
+    """A slice that the hardware holds. One with no pod was not made by gresgate."""
+
+    pod_uid: str = ""
+    prepared: bool = False
+    problem: str = ""
+
+
+class GpuState(StrEnum):
+    READY = "Ready"
+    UNAVAILABLE = "Unavailable"
+    LOST = "Lost"
+
+
+class Gpu(Record, frozen=True):
+    uuid: str
+    index: int
+    model: str
+    state: GpuState
+    problem: str = ""
+
+
+class GpuNodeStatus(Record, frozen=True):
+    """Written by the node's agent."""
+
+    boot_id: str = ""
+    problem: str = ""  # why nothing is carved, and the fix
+    surveyed: bool = False  # whether NVML answered; if not, the lists below say nothing
+    models: tuple[Model, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    slices: tuple[Slice, ...] = ()
+
+
+class GpuNode(Record, frozen=True):
+    """The slices of one node. gresgate makes one for each node that a GpuPool selects."""
+
+    metadata: Metadata
+    spec: GpuNodeSpec = field(default_factory=GpuNodeSpec)
+    status: GpuNodeStatus = field(default_factory=GpuNodeStatus)
+
+    @property
+    def key(self) -> str:
+        return self.metadata.name
+
+    @property
+    def version(self) -> int:
+        return int(self.metadata.resource_version)
+
+    def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
+        return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)

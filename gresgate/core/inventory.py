@@ -1,0 +1,99 @@
+"""The room on every carved node, less what pods on their way are holding."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from gresgate.core.geometry import Layout
+from gresgate.core.gpu_node import GpuNode, Place
+from gresgate.core.node import Node
+from gresgate.core.packing import Cost, cost_on, hardest_first
+from gresgate.core.pod import Pod
+from gresgate.core.room import Room
+
+# Nodes come in the order of their best GPU, which is exact for one slice and a good guide for several.
+_NODES_COMPARED = 8
+
+
+class Placement(NamedTuple):
+    node: str
+    places: tuple[Place, ...]
+    cost: Cost = (0, 0)
+
+
+class Inventory:
+    """Indexes nodes by the layouts of their GPUs. Layouts are few, so a search costs the same at any cluster size."""
+
+    def __init__(self) -> None:
+        self.rooms: dict[str, Room] = {}
+        self.holds: dict[str, Placement] = {}
+        self._held_on: defaultdict[str, set[str]] = defaultdict(set)
+        self._nodes_with: dict[Layout, dict[str, None]] = {}
+
+    def update(self, name: str, node: Node | None, record: GpuNode | None) -> None:
+        self._unindex(name)
+        if node is None or record is None:
+            return
+        holders = self._held_on.get(name, set()) - {allocation.pod.uid for allocation in record.spec.allocations}
+        room = self.rooms[name] = Room(node, record, (place for uid in holders for place in self.holds[uid].places))
+        for layout in room.gpus.values():
+            self._nodes_with.setdefault(layout, {})[name] = None
+
+    def hold(self, pod: Pod, placement: Placement) -> None:
+        self.let_go(pod.key)
+        self.holds[pod.key] = placement
+        self._held_on[placement.node].add(pod.key)
+        self._refresh(placement.node)
+
+    def let_go(self, pod_uid: str) -> None:
+        if placement := self.holds.pop(pod_uid, None):
+            self._held_on[placement.node].discard(pod_uid)
+            self._refresh(placement.node)
+
+    def fit(self, pod: Pod, name: str) -> Placement | None:
+        room = self.rooms.get(name)
+        if room is None or not room.open_to(pod):
+            return None
+        if leftover := room.record.allocations_of(pod.key):
+            # A bind that failed never rolls back, and the next one uses what it allotted.
+            usable = all(allocation.gpu in room.gpus for allocation in leftover)
+            return Placement(name, tuple(a.place for a in leftover), (float("-inf"), 0)) if usable else None
+        packing = room.fit(pod)
+        return packing and Placement(name, packing.places, packing.cost)
+
+    def best(self, pod: Pod, among: Iterable[str]) -> Placement | None:
+        """The pod's preferred affinity first, then packing."""
+        fits = (placement for name in among if (placement := self.fit(pod, name)))
+        return min(fits, key=lambda p: (-pod.rules.liking(self.rooms[p.node].node), p.cost, p.node), default=None)
+
+    def best_anywhere(self, pod: Pod) -> Placement | None:
+        nodes = self.nodes_that_fit(pod)
+        return self.best(pod, nodes if pod.rules.preferred else islice(nodes, _NODES_COMPARED))
+
+    def nodes_that_fit(self, pod: Pod) -> Iterator[str]:
+        for name in [pod.granted_node] if pod.needs_job else self._promising(pod):
+            if name in self.rooms and pod.rules.allow(self.rooms[name].node) and self.fit(pod, name):
+                yield name
+
+    def _promising(self, pod: Pod) -> Iterator[str]:
+        profiles = pod.demand.profiles
+        hardest = profiles[hardest_first(profiles)[0]]
+        seen: set[str] = set()
+        roomy = (layout for layout in self._nodes_with if layout.options(hardest))
+        for layout in sorted(roomy, key=lambda layout: cost_on(layout, layout.options(hardest)[0])):
+            for name in self._nodes_with[layout]:
+                if name not in seen:
+                    seen.add(name)
+                    yield name
+
+    def _refresh(self, name: str) -> None:
+        if room := self.rooms.get(name):
+            self.update(name, room.node, room.record)
+
+    def _unindex(self, name: str) -> None:
+        room = self.rooms.pop(name, None)
+        for layout in set(room.gpus.values()) if room else ():
+            del self._nodes_with[layout][name]
+            if not self._nodes_with[layout]:
+                del self._nodes_with[layout]

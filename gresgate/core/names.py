@@ -1,0 +1,38 @@
+"""The names that users and stored objects rely on. None may ever change."""
+
+GROUP = "gresgate.io"
+VERSION = "v1alpha1"
+
+SCHEDULER = "gresgate"
+GATE = "gresgate.io/admission"
+ADMITTED = "gresgate.io/Admitted"
+
+# Written by admins.
+MANAGED = "gresgate.io/managed"
+SLURM_NAME_LABELS = ("slurm.gresgate.io/node-name", "slinky.slurm.net/slurm-nodename")
+EXTERNAL_NODE = "slurm.gresgate.io/external-node"
+
+# Written by users.
+SETTINGS_PREFIX = "slurm.gresgate.io/"
+BRIDGE_PREFIX = "slurmjob.slinky.slurm.net/"
+GANG = "slurm.gresgate.io/gang"
+GANG_SIZE = "slurm.gresgate.io/gang-size"
+
+# Written by gresgate alone: an admission policy guards this prefix on pods.
+OWN_PREFIX = "gresgate.io/"
+NEEDS_JOB = "gresgate.io/needs-job"
+JOB = "gresgate.io/slurm-job"
+TICKET = "gresgate.io/slurm-ticket"
+GRANTED_NODE = "gresgate.io/slurm-node"
+RUN = "gresgate.io/slurm-run"
+SETBACK = "gresgate.io/slurm-setback"
+BRAKE = "gresgate.io/brake"
+TOUCHED = "gresgate.io/touched"
+SLURM_TAINT = "gresgate.io/slurm"
+
+DRIVER = "mig.gresgate.io"
+CLAIM_REFERENCE = "gresgate-mig"
+CLAIM_PREFIX = "gresgate-mig-"
+
+MIG_PREFIX = "nvidia.com/mig-"
+WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")

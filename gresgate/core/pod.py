@@ -1,0 +1,176 @@
+"""A pod, cut down to what decisions need."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Self, TypeVar
+
+import msgspec
+
+from gresgate.core import names
+from gresgate.core.demand import Demand, demand_of
+from gresgate.core.errors import Invalid
+from gresgate.core.gangs import GANG_KEYS
+from gresgate.core.manifest import PodManifest
+from gresgate.core.records import OwnerReference, Record
+from gresgate.core.selectors import NodeRules
+
+_T = TypeVar("_T", bound=Hashable)
+
+
+class PodRef(Record, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Ticket(Record, frozen=True):
+    """A pod's right to a job. `owner` is the pod that the job was submitted for: itself, or its gang's first."""
+
+    owner: str
+    user: str
+    gang: str = ""
+    seat: int = 0
+    seats: int = 1
+
+
+class Run(Record, frozen=True):
+    """The run of a job under which a pod was bound. A requeued job keeps its id and starts another run."""
+
+    job: int
+    restarts: int
+    node: str  # by Slurm's name, so that relabelling a node condemns no pod
+
+
+class Setback(Record, frozen=True):
+    """How often a waiting pod has lost a job, when last, and the nodes that could not take it."""
+
+    count: int = 0
+    at: float = 0
+    avoid: tuple[str, ...] = ()
+
+
+class Pod(Record, frozen=True):
+    ref: PodRef
+    version: int = 0
+    created: float = 0
+    priority: int = 0
+    demand: Demand = Demand()
+    rules: NodeRules = NodeRules()
+    claim: str = ""
+    node: str = ""
+    finished: bool = False
+    gates: tuple[str, ...] = ()
+    grace: int = 30
+    kill_time: float | None = None  # set once the pod is being deleted: when its grace ends
+    shown: tuple[str, str] | None = None  # the reason and message with which it is said to wait
+    unschedulable: str = ""  # the scheduler's last complaint
+    disrupted: bool = False
+
+    needs_job: bool = False
+    controller: OwnerReference | None = None
+    notes: dict[str, str] = {}  # the labels and annotations that concern its job
+    deadline_seconds: int | None = None
+    job: int | None = None
+    ticket: Ticket | None = None
+    granted_node: str = ""
+    run: Run | None = None
+    setback: Setback = Setback()
+    brake: str = ""
+
+    @classmethod
+    def of(cls, manifest: PodManifest) -> Self:
+        meta, spec, status = manifest.metadata, manifest.spec, manifest.status
+        waiting = status.condition(names.ADMITTED, "False")
+        refusal = status.condition("PodScheduled", "False")
+        needs_job = names.NEEDS_JOB in meta.annotations
+        job = meta.labels.get(names.JOB, "")
+        grace = meta.deletion_grace_period_seconds
+        return cls(
+            ref=PodRef(_shared(meta.namespace), meta.name, meta.uid),
+            version=int(meta.resource_version),
+            created=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0,
+            priority=spec.priority,
+            demand=_shared(_demand(manifest)),
+            rules=_shared(spec.node_rules),
+            claim=spec.claim,
+            node=spec.node_name,
+            finished=status.phase in ("Succeeded", "Failed"),
+            gates=_shared(tuple(gate.name for gate in spec.scheduling_gates)),
+            grace=spec.termination_grace_period_seconds if grace is None else grace,
+            kill_time=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
+            shown=_shared((waiting.reason, waiting.message)) if waiting else None,
+            unschedulable=refusal.message if refusal and refusal.reason == "Unschedulable" else "",
+            disrupted=status.condition("DisruptionTarget", "True") is not None,
+            needs_job=needs_job,
+            controller=meta.controller if needs_job else None,
+            notes=job_notes(meta.labels | meta.annotations) if needs_job else {},
+            deadline_seconds=spec.active_deadline_seconds,
+            job=int(job) if job.isdecimal() else None,
+            ticket=_read(meta.annotations.get(names.TICKET), Ticket),
+            granted_node=meta.annotations.get(names.GRANTED_NODE, ""),
+            run=_read(meta.annotations.get(names.RUN), Run),
+            setback=_read(meta.annotations.get(names.SETBACK), Setback) or _shared(Setback()),
+            brake=meta.labels.get(names.BRAKE, ""),
+        )
+
+    @property
+    def key(self) -> str:
+        return self.ref.uid
+
+    @property
+    def ours(self) -> bool:
+        return self.needs_job or bool(self.claim)
+
+    @property
+    def gated(self) -> bool:
+        return names.GATE in self.gates
+
+    @property
+    def other_gates(self) -> tuple[str, ...]:
+        return tuple(gate for gate in self.gates if gate != names.GATE)
+
+    @property
+    def awaits_node(self) -> bool:
+        return self.ours and not self.node and not self.finished and self.kill_time is None
+
+    @property
+    def job_in_use(self) -> int | None:
+        """Once bound, the Binding's record counts, so that losing the label does not free the job under the pod."""
+        return self.run.job if self.run else self.job
+
+    @property
+    def rank(self) -> tuple[int, float, str, str]:
+        """Priority, then age. Creation times have whole seconds, so names keep the order the same everywhere."""
+        return -self.priority, self.created, self.ref.name, self.ref.uid
+
+
+def job_notes(metadata: dict[str, str]) -> dict[str, str]:
+    prefixes = (names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)
+    return {key: value for key, value in metadata.items() if key.startswith(prefixes) or key in GANG_KEYS}
+
+
+def _demand(manifest: PodManifest) -> Demand:
+    try:
+        return demand_of(manifest.spec)
+    except Invalid:
+        return Demand()  # only a pod that evaded the webhook gets here, and it is granted nothing
+
+
+def _read(annotation: str | None, kind: type[_T]) -> _T | None:
+    try:
+        return msgspec.json.decode(annotation, type=kind) if annotation else None
+    except msgspec.DecodeError:
+        return None
+
+
+def _shared(value: _T) -> _T:
+    """The replicas of a workload have equal values, and one copy serves them all."""
+    return _first_seen(value)  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=8192, typed=True)
+def _first_seen(value: Hashable) -> Hashable:
+    return value

@@ -1,0 +1,45 @@
+"""The one list of reasons that conditions, events and metrics use, and the verdict that carries one."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Reason(StrEnum):
+    ADMITTED = "Admitted"
+
+    OTHER_GATE = "WaitingForOtherGate"
+    NO_SLICE_FREE = "NoSliceFree"
+    NO_CARVING_NODE = "NoCarvingNode"
+    NODES_UNAVAILABLE = "NodesUnavailable"
+    PROFILE_NOT_OFFERED = "ProfileNotOffered"
+    PROFILE_NOT_LISTED = "ProfileNotListed"
+    NEVER_FITS = "NeverFits"
+    CLAIM_REFUSED = "ClaimRefused"
+
+    SLURM_PENDING = "SlurmPending"
+    SLURM_UNREACHABLE = "SlurmUnreachable"
+    SLURM_REFUSED = "SlurmRefused"
+    NO_SLURM_NODE = "NoSlurmNode"
+    INVALID_JOB = "InvalidJob"
+    GANG_INCOMPLETE = "GangIncomplete"
+    GRANTED_NODE_UNFIT = "GrantedNodeUnfit"
+    JOB_GIVEN_BACK = "JobGivenBack"
+
+    JOB_SUBMITTED = "JobSubmitted"
+    TIME_LIMIT_NEAR = "TimeLimitNear"
+    DELETION_HELD = "DeletionHeld"
+
+    JOB_ENDED = "JobEnded"
+    JOB_VANISHED = "JobVanished"
+    JOB_LABEL_LOST = "JobLabelLost"
+    GANG_TIMED_OUT = "GangTimedOut"
+    SLICE_LOST = "SliceLost"
+
+
+class Verdict(NamedTuple):
+    reason: Reason
+    message: str
+
+    @property
+    def admits(self) -> bool:
+        return self.reason is Reason.ADMITTED

@@ -1,0 +1,41 @@
+"""The base of every record, and the metadata that Kubernetes objects share."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
+    """Immutable, and hidden from the garbage collector, which would otherwise walk every cached object."""
+
+
+class OwnerReference(Record, frozen=True):
+    api_version: str
+    kind: str
+    name: str
+    uid: str = ""
+    controller: bool | None = None
+
+
+class Metadata(Record, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = "0"
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[OwnerReference, ...] = ()
+
+    @property
+    def controller(self) -> OwnerReference | None:
+        return next((owner for owner in self.owner_references if owner.controller), None)
+
+
+class Condition(Record, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""

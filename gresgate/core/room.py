@@ -1,0 +1,73 @@
+"""What one node can take now."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from gresgate.core.geometry import Layout, layout_of
+from gresgate.core.gpu_node import GpuNode, GpuState, Place
+from gresgate.core.node import Node
+from gresgate.core.packing import Packing, pack
+from gresgate.core.pod import Pod
+
+
+class Room:
+    """A slot is taken while the ledger allots it, the hardware holds a slice there, or a pod on its way holds it."""
+
+    def __init__(self, node: Node, record: GpuNode, held: Iterable[Place] = ()) -> None:
+        self.node = node
+        self.record = record
+        self.closed = _why_closed(node, record)
+        self.gpus = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices, *held))
+        self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
+
+    @cached_property
+    def emptied(self) -> dict[str, Layout]:
+        """The GPUs as they would be once all of our pods had left."""
+        return self._layouts(piece for piece in self.record.status.slices if not piece.pod_uid)
+
+    def open_to(self, pod: Pod) -> bool:
+        """Slurm must know of everything that runs on its nodes."""
+        return not self.closed and (pod.needs_job or self.record.spec.in_slurm is False)
+
+    def fit(self, pod: Pod) -> Packing | None:
+        if not self.open_to(pod):
+            return None
+        key = profiles, barred = pod.demand.profiles, self._reserved_against(pod)
+        if key not in self._packings:
+            self._packings[key] = pack({uuid: gpu for uuid, gpu in self.gpus.items() if uuid not in barred}, profiles)
+        return self._packings[key]
+
+    def could_ever_fit(self, pod: Pod) -> bool:
+        return pack(self.emptied, pod.demand.profiles) is not None
+
+    def _reserved_against(self, pod: Pod) -> tuple[str, ...]:
+        reservation = self.record.spec.reservation
+        if reservation is None or reservation.pod.uid == pod.key or pod.priority > reservation.priority:
+            return ()
+        return reservation.gpus
+
+    def _layouts(self, taken: Iterable[Place]) -> dict[str, Layout]:
+        models = {model.name: model for model in self.record.status.models}
+        places = {piece.place for piece in taken}
+        return {
+            gpu.uuid: layout_of(models[gpu.model], (place for place in places if place.gpu == gpu.uuid))
+            for gpu in self.record.status.gpus
+            if gpu.state is GpuState.READY and gpu.model in models
+        }
+
+
+def _why_closed(node: Node, record: GpuNode) -> str:
+    status = record.status
+    if not record.spec.carve:
+        return "its pool does not carve it"
+    if not node.ready:
+        return "it is not Ready"
+    if not status.boot_id or status.boot_id != node.boot_id:
+        return "its agent has not reported since it booted"
+    if status.problem:
+        return status.problem
+    if node.advertised_slices:
+        return "a device plugin advertises MIG slices on it"
+    if not any(gpu.state is GpuState.READY for gpu in status.gpus):
+        return next((gpu.problem for gpu in status.gpus if gpu.problem), "it has no usable GPU")
+    return ""
