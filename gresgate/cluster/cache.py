@@ -1,0 +1,150 @@
+"""A watched collection, kept as slim records."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from gresgate.cluster.listeners import Listeners
+from gresgate.core.records import Metadata, Record
+from gresgate.kube.client import Event, Kube
+from gresgate.kube.errors import Expired, KubeError
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+class Versioned(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def version(self) -> int: ...
+
+
+_R = TypeVar("_R", bound=Versioned)
+
+
+class _Bookmark(Record, frozen=True):
+    metadata: Metadata
+
+
+class Index(Generic[_R]):
+    def __init__(self, value_of: Callable[[_R], Hashable]) -> None:
+        self._value_of = value_of
+        self._records: dict[Hashable, dict[str, _R]] = {}
+
+    def __getitem__(self, value: Hashable) -> list[_R]:
+        return list(self._records.get(value, {}).values())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._records)
+
+    def update(self, old: _R | None, new: _R | None) -> None:
+        if old and (value := self._value_of(old)):
+            del self._records[value][old.key]
+            if not self._records[value]:
+                del self._records[value]
+        if new and (value := self._value_of(new)):
+            self._records.setdefault(value, {})[new.key] = new
+
+
+class Cache(Generic[_R]):
+    """Lists, then watches from the list's version. It resumes a broken watch, and lists again when it cannot."""
+
+    def __init__(
+        self, kube: Kube, path: str, manifest: type[Any], slim: Callable[[Any], _R], query: Mapping[str, str] = {}
+    ) -> None:
+        self._kube = kube
+        self.path = path
+        self._decoder = msgspec.json.Decoder(manifest)
+        self._slim = slim
+        self._query = query
+        self._records: dict[str, _R] = {}
+        self._indexes: list[Index[_R]] = []
+        self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
+        self.synced = asyncio.Event()
+
+    def get(self, key: str) -> _R | None:
+        return self._records.get(key)
+
+    def __iter__(self) -> Iterator[_R]:
+        return iter(list(self._records.values()))
+
+    def index(self, value_of: Callable[[_R], Hashable]) -> Index[_R]:
+        """Records whose value is empty are left out. Call this before `run`."""
+        self._indexes.append(Index(value_of))
+        return self._indexes[-1]
+
+    @contextmanager
+    def watching(self, listener: Callable[[_R, _R | None, _R | None], None]) -> Iterator[None]:
+        """Calls `listener(latest, old, new)` for each record that is there already, then for each change."""
+        with self._listeners.adding(listener):
+            for record in self:
+                listener(record, None, record)
+            yield
+
+    def absorb(self, record: _R) -> _R:
+        """Takes in the result of our own write, so that the next decision does not wait for the watch to show it."""
+        if record.key in self._records:
+            self._advance(record)
+        return record
+
+    async def run(self) -> None:
+        version = None
+        while True:
+            try:
+                version = version or await self._list()
+                async for event in self._kube.watch(self.path, self._query, version):
+                    version = self._apply(event)
+            except Expired:
+                version = None
+            except KubeError as error:
+                log.warning("watching %s: %s", self.path, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _list(self) -> str:
+        unseen = set(self._records)
+        async for page in self._kube.pages(self.path, self._query):
+            for record in filter(None, map(self._decode, page.items or ())):
+                unseen.discard(record.key)
+                if record != self.get(record.key):  # versions go back when etcd is restored
+                    self._set(record, record)
+        for key in unseen:
+            self._set(self._records[key], None)
+        self.synced.set()
+        return page.metadata.resource_version
+
+    def _apply(self, event: Event) -> str:
+        record = None if event.type == "BOOKMARK" else self._decode(event.object)
+        if record is None:
+            return msgspec.json.decode(event.object, type=_Bookmark).metadata.resource_version
+        if event.type == "DELETED":
+            self._set(record, None)
+        else:
+            self._advance(record)
+        return str(record.version)
+
+    def _advance(self, record: _R) -> None:
+        known = self.get(record.key)
+        if known is None or known.version < record.version:
+            self._set(record, record)
+
+    def _set(self, latest: _R, new: _R | None) -> None:
+        old = self._records.pop(latest.key, None)
+        if new:
+            self._records[new.key] = new
+        for index in self._indexes:
+            index.update(old, new)
+        self._listeners.tell(latest, old, new)
+
+    def _decode(self, raw: msgspec.Raw) -> _R | None:
+        try:
+            return self._slim(self._decoder.decode(raw))
+        except (msgspec.DecodeError, ValueError) as error:
+            log.error("skipping an unreadable object in %s: %s", self.path, error)
+            return None

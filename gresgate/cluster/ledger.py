@@ -1,0 +1,37 @@
+"""The GpuNodes' specs, changed by compare-and-swap."""
+
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.core import names
+from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
+from gresgate.kube import paths
+from gresgate.kube.client import Kube
+
+
+class Ledger:
+    def __init__(self, kube: Kube, snapshot: Snapshot) -> None:
+        self._kube = kube
+        self._cache = snapshot.gpu_nodes
+
+    async def refresh(self, name: str) -> None:
+        self._cache.absorb(await self._kube.get(_path(name), GpuNode))
+
+    async def open(self, name: str, spec: GpuNodeSpec) -> None:
+        kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuNode"}
+        await self._kube.send("POST", paths.GPU_NODES, {**kind, "metadata": {"name": name}, "spec": spec})
+
+    async def swap(self, seen: GpuNode, **changes: Any) -> None:
+        """Raises Conflict unless the GpuNode, with its agent's report, is exactly as it was seen."""
+        spec = {to_camel(field): value for field, value in changes.items()}
+        body = {"metadata": {"resourceVersion": str(seen.version)}, "spec": spec}
+        self._cache.absorb(await self._kube.patch(_path(seen.key), body, GpuNode))
+
+    async def close(self, seen: GpuNode) -> None:
+        await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
+
+
+def _path(name: str) -> str:
+    return paths.named(paths.GPU_NODES, name)

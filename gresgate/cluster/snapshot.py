@@ -1,0 +1,58 @@
+"""Everything that gresgate watches."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gresgate.cluster.cache import Cache
+from gresgate.core import names
+from gresgate.core.gpu_node import GpuNode
+from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.inventory import Inventory
+from gresgate.core.manifest import PodManifest
+from gresgate.core.node import Node, NodeManifest
+from gresgate.core.pod import Pod
+from gresgate.kube import paths
+from gresgate.kube.client import Kube
+
+
+class Snapshot:
+    """It changes only between awaits, so a function that does not await sees one state."""
+
+    def __init__(self, kube: Kube, now: Callable[[], float] = time.time) -> None:
+        self.now = now
+        # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
+        self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"})
+        self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
+        self.gpu_nodes: Cache[GpuNode] = Cache(kube, paths.GPU_NODES, GpuNode, lambda record: record)
+        self.pools: Cache[GpuPool] = Cache(kube, paths.GPU_POOLS, GpuPool, lambda record: record)
+        self.caches: tuple[Cache[Any], ...] = (self.pods, self.nodes, self.gpu_nodes, self.pools)
+        self.pods_on = self.pods.index(lambda pod: pod.node)
+        self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
+        self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
+
+    @property
+    def is_synced(self) -> bool:
+        return all(cache.synced.is_set() for cache in self.caches)
+
+    async def synced(self) -> None:
+        for cache in self.caches:
+            await cache.synced.wait()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as watches:
+            for cache in self.caches:
+                watches.create_task(cache.run())
+
+    @contextmanager
+    def feeding(self, inventory: Inventory, changed: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+        def update(latest: Node | GpuNode, *_: object) -> None:
+            record = self.gpu_nodes.get(latest.key)
+            if record or latest.key in inventory.rooms:
+                inventory.update(latest.key, self.nodes.get(latest.key), record)
+                changed(latest.key)
+
+        with self.nodes.watching(update), self.gpu_nodes.watching(update):
+            yield

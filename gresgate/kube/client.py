@@ -1,0 +1,166 @@
+"""Requests to the API server, over aiohttp. Its errors do not leave this file."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Raw, Struct, field
+
+from gresgate.kube.credentials import Credentials
+from gresgate.kube.errors import Conflict, Denied, Expired, KubeError, NotFound, NotServed
+
+_T = TypeVar("_T")
+Json = dict[str, Any]
+
+_REQUEST = aiohttp.ClientTimeout(total=30)
+_WATCH_SECONDS = 60  # the server ends each watch by then, so a longer silence means a dead connection
+_WATCH = aiohttp.ClientTimeout(connect=10, sock_read=_WATCH_SECONDS + 15)
+_PAGE = 500
+
+
+class Patch(StrEnum):
+    MERGE = "application/merge-patch+json"
+    STRATEGIC = "application/strategic-merge-patch+json"
+    JSON = "application/json-patch+json"
+    APPLY = "application/apply-patch+yaml"
+
+
+class ListMetadata(Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str = field(default="", name="continue")
+
+
+class Page(Struct):
+    metadata: ListMetadata
+    items: list[Raw] | None = None
+
+
+class Event(Struct):
+    type: str
+    object: Raw
+
+
+class Kube:
+    def __init__(self, kubeconfig: Path | None) -> None:
+        self._credentials = Credentials(kubeconfig)
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._credentials.tls))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, path: str, kind: type[_T], **query: str) -> _T:
+        return _decode(await self.send("GET", path, query=query), kind)
+
+    async def find(self, path: str, kind: type[_T]) -> _T | None:
+        try:
+            return await self.get(path, kind)
+        except NotFound:
+            return None
+
+    async def create(self, path: str, body: object, kind: type[_T]) -> _T:
+        return _decode(await self.send("POST", path, body), kind)
+
+    async def replace(self, path: str, body: object, kind: type[_T]) -> _T:
+        return _decode(await self.send("PUT", path, body), kind)
+
+    async def patch(self, path: str, body: object, kind: type[_T], how: Patch = Patch.MERGE) -> _T:
+        return _decode(await self.send("PATCH", path, body, content_type=how), kind)
+
+    async def delete(self, path: str, *, uid: str, version: int | None = None, grace: int | None = None) -> None:
+        preconditions = {"uid": uid, "resourceVersion": None if version is None else str(version)}
+        await self.send("DELETE", path, {"preconditions": preconditions, "gracePeriodSeconds": grace})
+
+    async def pages(self, path: str, query: Mapping[str, str]) -> AsyncIterator[Page]:
+        position: dict[str, str] = {}
+        while True:
+            page = await self.get(path, Page, **query, **position, limit=str(_PAGE))
+            yield page
+            if not page.metadata.next_page:
+                return
+            position = {"continue": page.metadata.next_page}
+
+    async def watch(self, path: str, query: Mapping[str, str], version: str) -> AsyncIterator[Event]:
+        options = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        query = {**query, **options, "resourceVersion": version}
+        async with self._open("GET", path, query, None, "application/json", _WATCH) as response:
+            unfinished = b""
+            async for chunk in response.content.iter_any():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for line in lines:
+                    event = _decode(line, Event)
+                    if event.type == "ERROR":
+                        raise _error(_decode(event.object, Json).get("code", 500), bytes(event.object))
+                    yield event
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        data = None if body is None else msgspec.json.encode(body)
+        async with self._open(method, path, query or {}, data, content_type, _REQUEST) as response:
+            return await response.read()
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        data: bytes | None,
+        content_type: str,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        server = self._credentials
+        headers = {"Content-Type": content_type, "User-Agent": "gresgate", **await server.headers()}
+        try:
+            async with self._session.request(
+                method,
+                server.server + path,
+                params=query,
+                data=data,
+                headers=headers,
+                timeout=timeout,
+                server_hostname=server.server_name,
+            ) as response:
+                if response.status >= 300:
+                    raise _error(response.status, await response.read())
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise KubeError(f"{method} {path}: {str(error) or 'timed out'}") from None
+
+
+class _Details(Struct):
+    name: str = ""
+
+
+class _Status(Struct):
+    message: str = ""
+    details: _Details = field(default_factory=_Details)
+
+
+def _error(code: int, body: bytes) -> KubeError:
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except msgspec.DecodeError:
+        status = _Status(f"HTTP {code}: {body[:200].decode(errors='replace')}")
+    if code == 404:
+        return NotFound(status.message) if status.details.name else NotServed(status.message)
+    return {403: Denied, 409: Conflict, 410: Expired, 422: Denied}.get(code, KubeError)(status.message)
+
+
+def _decode(body: bytes | Raw, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise KubeError(f"unreadable reply from the API server: {error}") from None

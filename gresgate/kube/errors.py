@@ -1,0 +1,22 @@
+class KubeError(Exception):
+    """The request failed, or its outcome is unknown."""
+
+
+class NotFound(KubeError):
+    """The API server itself said that this object does not exist."""
+
+
+class NotServed(KubeError):
+    """A 404 that names no object: the kind is not installed, or something else answered."""
+
+
+class Conflict(KubeError):
+    """A precondition failed, or the name is taken."""
+
+
+class Denied(KubeError):
+    """RBAC, a quota, a policy or validation refused the request."""
+
+
+class Expired(KubeError):
+    """A watch or a list cannot go on from its version."""

@@ -1,0 +1,31 @@
+"""Where objects live in the API."""
+
+from urllib.parse import quote
+
+from gresgate.core import names
+from gresgate.core.pod import PodRef
+
+PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+GPU_NODES = f"/apis/{names.GROUP}/{names.VERSION}/gpunodes"
+GPU_POOLS = f"/apis/{names.GROUP}/{names.VERSION}/gpupools"
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+
+
+def named(collection: str, name: str) -> str:
+    return f"{collection}/{quote(name, safe='')}"
+
+
+def namespaced(api_version: str, namespace: str, plural: str) -> str:
+    root = "/apis" if "/" in api_version else "/api"
+    return f"{root}/{quote(api_version)}/namespaces/{quote(namespace, safe='')}/{quote(plural, safe='')}"
+
+
+def pod(ref: PodRef) -> str:
+    return named(namespaced("v1", ref.namespace, "pods"), ref.name)
+
+
+def plural(kind: str) -> str:
+    """The guess that client-go makes without discovery."""
+    word = kind.lower()
+    return word + "es" if word.endswith("s") else word[:-1] + "ies" if word.endswith("y") else word + "s"

@@ -1,0 +1,166 @@
+"""slurmrestd's JSON, v0.0.40 and later."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, field
+
+from gresgate.core.durations import UNLIMITED
+from gresgate.core.errors import Invalid
+from gresgate.core.gres import Gres, parse_gres
+from gresgate.core.job_spec import MCS_LABEL, JobSpec
+from gresgate.core.jobs import Job, Tag
+from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.slurm.api import PLACEHOLDER_SCRIPT, ExternalNode
+from gresgate.slurm.hosts import expand
+
+_SHARED = {"User": ["user"], "MCS": ["mcs"], "Node": ["none"]}
+
+
+class Problem(Struct):
+    error_number: int = 0
+    error: str = ""
+    description: str = ""
+
+    def __str__(self) -> str:
+        return self.error or self.description
+
+
+class _KillError(Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _KillStatus(Struct):
+    error: _KillError = field(default_factory=_KillError)
+
+
+class Reply(Struct):
+    """Any reply may carry errors, whatever its HTTP status."""
+
+    errors: list[Problem] | None = None
+    status: list[_KillStatus] | None = None
+
+    def problems(self) -> Iterator[Problem]:
+        yield from self.errors or ()
+        yield from (Problem(s.error.code, s.error.message) for s in self.status or () if s.error.code)
+
+
+class Number(Struct):
+    number: int = 0
+
+
+class _JobState(Struct, gc=False):
+    job_id: str | int
+    state: tuple[str, ...]
+
+
+class States(Struct):
+    jobs: list[_JobState]
+
+    def by_id(self) -> dict[int, tuple[str, ...]]:
+        """Array tasks (7_1) and parts of heterogeneous jobs (7+1) are never placeholders."""
+        return {int(job.job_id): job.state for job in self.jobs if str(job.job_id).isdecimal()}
+
+
+class JobInfo(Struct):
+    job_id: int
+    job_state: tuple[str, ...]
+    # Required, because a reply without them would make the job look like someone else's, or like another run.
+    comment: str
+    nodes: str
+    restart_cnt: int
+    user_name: str = ""
+    excluded_nodes: str = ""
+    state_reason: str = ""
+    start_time: Number = field(default_factory=Number)
+    end_time: Number = field(default_factory=Number)
+    preempt_time: Number = field(default_factory=Number)
+
+    def to_job(self) -> Job:
+        tag = Tag.read(self.comment)
+        return Job(
+            id=self.job_id,
+            states=self.job_state,
+            user=self.user_name,
+            tag=tag,
+            nodes=expand(self.nodes) if tag else (),
+            excluded=frozenset(expand(self.excluded_nodes) if tag else ()),
+            restarts=self.restart_cnt,
+            reason=self.state_reason,
+            start_time=self.start_time.number,
+            end_time=self.end_time.number,
+            preempted=bool(self.preempt_time.number),
+        )
+
+
+class Jobs(Struct):
+    jobs: list[JobInfo]
+
+
+class Submitted(Struct):
+    job_id: int
+
+
+class NodeInfo(Struct):
+    name: str
+    state: frozenset[str]
+    gres: str = ""
+    reason: str = ""
+    features: tuple[str, ...] = ()
+
+    def to_node(self) -> SlurmNode:
+        return SlurmNode(self.name, self.state, node_gres(self.gres), self.reason, self.features)
+
+
+class Nodes(Struct):
+    nodes: list[NodeInfo]
+
+
+def node_gres(text: str) -> tuple[Gres, ...]:
+    try:
+        return parse_gres(text)
+    except Invalid:
+        return ()  # one odd node must not hide all the others
+
+
+def submission(spec: JobSpec) -> dict[str, Any]:
+    settings, seat = spec.settings, spec.seat
+    job = {
+        "name": spec.name,
+        "comment": str(spec.tag),
+        "current_working_directory": "/",
+        "environment": ["PATH=/usr/bin:/bin"],
+        "minimum_nodes": spec.nodes,
+        "maximum_nodes": spec.nodes,
+        "tasks_per_node": 1,
+        "cpus_per_task": seat.cpus,
+        "memory_per_node": _number(seat.mebibytes),  # left out when zero, which Slurm reads as all of it
+        "tres_per_node": ",".join(f"gres/{item}" for item in seat.gres),
+        "shared": _SHARED.get(seat.isolation),
+        "mcs_label": MCS_LABEL if seat.isolation == "MCS" else "",
+        "excluded_nodes": sorted(spec.excluded),
+        "time_limit": _number(settings.timelimit),
+        "priority": _number(settings.priority),
+        "account": settings.account,
+        "partition": settings.partition,
+        "qos": settings.qos,
+        "reservation": settings.reservation,
+        "constraints": settings.constraints,
+        "licenses": settings.licenses,
+        "wckey": settings.wckey,
+    }
+    batch = {"script": PLACEHOLDER_SCRIPT, "standard_output": "/dev/null"}
+    return {"job": {k: v for k, v in job.items() if v} | ({"flags": ["EXTERNAL_JOB"]} if spec.external else batch)}
+
+
+def node_line(node: ExternalNode) -> str:
+    line = f"NodeName={node.name} State=EXTERNAL CPUs={node.cpus} RealMemory={node.mebibytes}"
+    gres = f" Gres={','.join(map(str, node.gres))}" if node.gres else ""
+    return f"{line} Features={','.join(node.features)}{gres}"
+
+
+def _number(value: int) -> dict[str, Any] | None:
+    if value == UNLIMITED:
+        return {"set": False, "infinite": True}
+    return {"set": True, "number": value} if value else None
