@@ -32,7 +32,6 @@ class _Entry:
     listed_as: tuple[str, ...] | None
     read_at: float
     epoch: int
-    running_since: float | None
 
 
 class JobBoard:
@@ -60,18 +59,15 @@ class JobBoard:
             return Unknown(self.trouble)
         return entry.view if (entry := self._entries.get(job_id)) else None
 
-    def running_since(self, job_id: int) -> float | None:
-        return entry.running_since if (entry := self._entries.get(job_id)) else None
-
-    async def read(self, job_id: int) -> JobView:
-        user = next((pod.ticket.user for pod in self._snapshot.pods_of_job[job_id] if pod.ticket), None)
+    async def read(self, job_id: int, user: str | None = None) -> JobView:
+        user = user or next((pod.ticket.user for pod in self._snapshot.pods_of_job[job_id] if pod.ticket), None)
         began, epoch, listed_as = self._snapshot.now(), self._epoch, self.listed.get(job_id)
         view = await look_up(self._slurm, job_id, user)
         if user is None and _is_foreign(view, self._installation):
             self._entries.pop(job_id, None)
             self._foreign.add(job_id)
         else:
-            self._record(job_id, _Entry(view, listed_as, began, epoch, None))
+            self._record(job_id, _Entry(view, listed_as, began, epoch))
         return view
 
     async def run(self) -> None:
@@ -132,8 +128,6 @@ class JobBoard:
         if old and old.read_at > entry.read_at:
             return
         view, before = entry.view, old.view if old else None
-        if isinstance(view, Job) and view.phase is Phase.RUNNING:
-            entry.running_since = (old and old.running_since) or entry.read_at
         if old and old.epoch == self._epoch and _has_vanished(before, view):
             self._doubt()
         self._entries[job_id] = entry

@@ -1,12 +1,12 @@
 """Everything that gresgate watches."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from gresgate.cluster.cache import Cache
+from gresgate.cluster.work import run_all
 from gresgate.core import names
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.gpu_pool import GpuPool
@@ -42,9 +42,7 @@ class Snapshot:
             await cache.synced.wait()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as watches:
-            for cache in self.caches:
-                watches.create_task(cache.run())
+        await run_all(*self.caches)
 
     @contextmanager
     def feeding(self, inventory: Inventory, changed: Callable[[str], None] = lambda _: None) -> Iterator[None]:

@@ -7,7 +7,7 @@ retried with back-off, so a reconciler only has to state what it wants from the 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from gresgate import metrics
 from gresgate.kube.errors import Conflict, KubeError, NotFound
@@ -17,6 +17,17 @@ _K = TypeVar("_K", bound=Hashable)
 _FIRST_RETRY, _LAST_RETRY = 0.02, 10
 
 log = logging.getLogger(__name__)
+
+
+class Loop(Protocol):
+    async def run(self) -> None: ...
+
+
+async def run_all(*loops: Loop) -> None:
+    """If one fails, all end."""
+    async with asyncio.TaskGroup() as tasks:
+        for loop in loops:
+            tasks.create_task(loop.run())
 
 
 class Work(Generic[_K]):

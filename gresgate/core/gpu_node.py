@@ -94,6 +94,14 @@ class Gpu(Record, frozen=True):
     problem: str = ""
 
 
+class Fault(Record, frozen=True):
+    """Why a pod does not have its slices. If it is fatal, the pod cannot get them on this node."""
+
+    pod_uid: str
+    message: str
+    fatal: bool = False
+
+
 class GpuNodeStatus(Record, frozen=True):
     """Written by the node's agent."""
 
@@ -103,6 +111,7 @@ class GpuNodeStatus(Record, frozen=True):
     models: tuple[Model, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     slices: tuple[Slice, ...] = ()
+    faults: tuple[Fault, ...] = ()
 
 
 class GpuNode(Record, frozen=True):
@@ -118,7 +127,7 @@ class GpuNode(Record, frozen=True):
 
     @property
     def version(self) -> int:
-        return int(self.metadata.resource_version)
+        return self.metadata.version
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)

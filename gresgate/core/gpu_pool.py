@@ -27,7 +27,7 @@ class GpuPool(Record, frozen=True):
 
     @property
     def version(self) -> int:
-        return int(self.metadata.resource_version)
+        return self.metadata.version
 
     def selects(self, node: Node) -> bool:
         return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)

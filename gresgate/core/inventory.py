@@ -51,6 +51,16 @@ class Inventory:
             self._held_on[placement.node].discard(pod_uid)
             self._refresh(placement.node)
 
+    def displaced_on(self, name: str) -> list[str]:
+        """The holders of places there that have since gone to another pod, or out of service."""
+        room = self.rooms.get(name)
+        taken = (*room.record.spec.allocations, *room.record.status.slices) if room else ()
+
+        def is_lost(place: Place) -> bool:
+            return room is None or place.gpu not in room.gpus or any(map(place.overlaps, taken))
+
+        return [uid for uid in self._held_on.get(name, ()) if any(map(is_lost, self.holds[uid].places))]
+
     def fit(self, pod: Pod, name: str) -> Placement | None:
         room = self.rooms.get(name)
         if room is None or not room.open_to(pod):

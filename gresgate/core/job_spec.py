@@ -1,10 +1,8 @@
 """The placeholder job that stands for a pod, or for a gang with one pod a node."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from gresgate.core.errors import Invalid
 from gresgate.core.gres import Gres
@@ -13,25 +11,11 @@ from gresgate.core.jobs import Tag
 from gresgate.core.pod import Pod
 from gresgate.core.profiles import parse_profile, profile_of_gres_type, same_profile
 from gresgate.core.records import Record
+from gresgate.core.seats import Seat
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.core.tenants import Tenant
 
-Isolation = Literal["User", "MCS", "Node", "None"]
 MCS_LABEL = "gresgate"
-
-
-class Seat(Record, frozen=True):
-    """What the job holds on each of its nodes."""
-
-    cpus: int = 1
-    mebibytes: int = 0
-    gres: tuple[Gres, ...] = ()
-    isolation: Isolation = "None"
-
-    @property
-    def digest(self) -> str:
-        spelt = f"{self.cpus} {self.mebibytes} {','.join(map(str, self.gres))} {self.isolation}"
-        return hashlib.sha256(spelt.encode()).hexdigest()[:12]
 
 
 class JobSpec(Record, frozen=True):

@@ -42,7 +42,7 @@ class Tag(Record, frozen=True, rename={"installation": "gresgate"}):
 
     installation: str
     owner: PodRef
-    shape: str = ""  # for a gang: a digest of what each seat holds
+    gang: bool = False  # other pods than the owner may be using it
 
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -31,6 +31,7 @@ TOUCHED = "gresgate.io/touched"
 SLURM_TAINT = "gresgate.io/slurm"
 
 DRIVER = "mig.gresgate.io"
+DEVICE_POOL = "on-demand"
 CLAIM_REFERENCE = "gresgate-mig"
 CLAIM_PREFIX = "gresgate-mig-"
 

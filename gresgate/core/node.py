@@ -59,7 +59,7 @@ class Node(Record, frozen=True):
         spec, status = manifest.spec, manifest.status
         return cls(
             name=manifest.metadata.name,
-            version=int(manifest.metadata.resource_version),
+            version=manifest.metadata.version,
             labels=manifest.metadata.labels,
             taints=(*spec.taints, _CORDON) if spec.unschedulable else spec.taints,
             ready=any(c.type == "Ready" and c.status == "True" for c in status.conditions),

@@ -43,3 +43,9 @@ def holds_job_until(pod: Pod, node: Node | None, dead_node_seconds: float) -> fl
     if pod.kill_time is not None and not (node and node.ready):
         return pod.kill_time + dead_node_seconds if pod.node else 0
     return float("inf")
+
+
+def grace_within(pod: Pod, kill_wait_seconds: int) -> int:
+    """Short enough for the pod to be gone while Slurm still holds its GPUs. Zero would not wait for it to stop."""
+    margin = max(2, kill_wait_seconds // 6)
+    return max(1, min(pod.grace, kill_wait_seconds - margin))

@@ -1,6 +1,6 @@
 """A pod, cut down to what decisions need."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Self, TypeVar
 
@@ -12,9 +12,11 @@ from gresgate.core.errors import Invalid
 from gresgate.core.gangs import GANG_KEYS
 from gresgate.core.manifest import PodManifest
 from gresgate.core.records import OwnerReference, Record
+from gresgate.core.seats import Seat
 from gresgate.core.selectors import NodeRules
 
 _T = TypeVar("_T", bound=Hashable)
+_LONGEST_BACK_OFF, _NODES_AVOIDED = 300, 16
 
 
 class PodRef(Record, frozen=True):
@@ -34,6 +36,7 @@ class Ticket(Record, frozen=True):
     gang: str = ""
     seat: int = 0
     seats: int = 1
+    shape: Seat = Seat()
 
 
 class Run(Record, frozen=True):
@@ -50,6 +53,13 @@ class Setback(Record, frozen=True):
     count: int = 0
     at: float = 0
     avoid: tuple[str, ...] = ()
+
+    @property
+    def retry_at(self) -> float:
+        return self.at + min(2.0 ** min(self.count - 1, 16), _LONGEST_BACK_OFF)
+
+    def again(self, now: float, avoid: Iterable[str]) -> "Setback":
+        return Setback(self.count + 1, now, tuple(dict.fromkeys((*self.avoid, *avoid)))[-_NODES_AVOIDED:])
 
 
 class Pod(Record, frozen=True):
@@ -90,7 +100,7 @@ class Pod(Record, frozen=True):
         grace = meta.deletion_grace_period_seconds
         return cls(
             ref=PodRef(_shared(meta.namespace), meta.name, meta.uid),
-            version=int(meta.resource_version),
+            version=meta.version,
             created=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0,
             priority=spec.priority,
             demand=_shared(_demand(manifest)),
@@ -135,6 +145,10 @@ class Pod(Record, frozen=True):
     @property
     def awaits_node(self) -> bool:
         return self.ours and not self.node and not self.finished and self.kill_time is None
+
+    @property
+    def awaits_job(self) -> bool:
+        return self.needs_job and self.awaits_node and self.job is None and not self.other_gates
 
     @property
     def job_in_use(self) -> int | None:

@@ -27,6 +27,7 @@ class Reason(StrEnum):
 
     JOB_SUBMITTED = "JobSubmitted"
     TIME_LIMIT_NEAR = "TimeLimitNear"
+    SLICE_DELAYED = "SliceDelayed"
     DELETION_HELD = "DeletionHeld"
 
     JOB_ENDED = "JobEnded"

@@ -30,6 +30,10 @@ class Metadata(Record, frozen=True):
     owner_references: tuple[OwnerReference, ...] = ()
 
     @property
+    def version(self) -> int:
+        return int(self.resource_version) if self.resource_version.isdecimal() else 0
+
+    @property
     def controller(self) -> OwnerReference | None:
         return next((owner for owner in self.owner_references if owner.controller), None)
 

@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from gresgate.core import durations
 from gresgate.core.errors import Invalid, suggestion
+from gresgate.core.seats import Isolation
 
 _SMALLEST_CLOCK_TIME = 3600  # what YAML 1.1 makes of an unquoted 1:00:00
 
@@ -50,7 +51,7 @@ class Tenant(Section):
     max_priority: int = Field(0, ge=0)
     all_pods: bool = False
     mig: Literal["Dynamic", "Static"] = "Dynamic"
-    isolation: Literal["User", "MCS", "Node", "None"] = "User"
+    isolation: Isolation = "User"
 
     @model_validator(mode="after")
     def _default_is_within_bound(self) -> Self:

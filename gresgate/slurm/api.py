@@ -1,18 +1,18 @@
 """What gresgate needs of Slurm. One contract suite holds every backend to it."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from typing import Protocol
 
-from gresgate.core.gres import Gres
+from gresgate.core.external_nodes import ExternalNode
 from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job, JobView, Unknown
 from gresgate.core.slurm_nodes import SlurmNode
 
 # Outliving SIGTERM keeps the GPUs held for KillWait while the pod stops. SIGUSR1 says that the pod has gone already.
 PLACEHOLDER_SCRIPT = """#!/bin/sh
-trap : TERM
-trap 'sleep 1; exit 0' USR1
-while :; do sleep 3600 & wait; done
+trap 'ended=1' TERM
+trap 'gone=1' USR1
+until [ "$ended" ] && [ "$gone" ]; do sleep 60 & wait $!; done
 """
 
 
@@ -22,14 +22,6 @@ class SlurmError(Exception):
 
 class Refused(SlurmError):
     """Slurm understood, and said no. The message is in its words."""
-
-
-class ExternalNode(NamedTuple):
-    name: str
-    cpus: int
-    mebibytes: int
-    gres: Sequence[Gres]
-    features: Sequence[str]
 
 
 class Slurm(Protocol):

@@ -12,11 +12,12 @@ import msgspec
 from gresgate import metrics
 from gresgate.config import SlurmSettings
 from gresgate.core.errors import Invalid
+from gresgate.core.external_nodes import ExternalNode
 from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job, Phase
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.slurm import wire
-from gresgate.slurm.api import ExternalNode, Refused, SlurmError
+from gresgate.slurm.api import Refused, SlurmError
 from gresgate.slurm.tokens import current_token
 
 _T = TypeVar("_T")

@@ -7,11 +7,12 @@ from msgspec import Struct, field
 
 from gresgate.core.durations import UNLIMITED
 from gresgate.core.errors import Invalid
+from gresgate.core.external_nodes import ExternalNode
 from gresgate.core.gres import Gres, parse_gres
 from gresgate.core.job_spec import MCS_LABEL, JobSpec
 from gresgate.core.jobs import Job, Tag
 from gresgate.core.slurm_nodes import SlurmNode
-from gresgate.slurm.api import PLACEHOLDER_SCRIPT, ExternalNode
+from gresgate.slurm.api import PLACEHOLDER_SCRIPT
 from gresgate.slurm.hosts import expand
 
 _SHARED = {"User": ["user"], "MCS": ["mcs"], "Node": ["none"]}

@@ -1,0 +1,27 @@
+"""What the extender and the reconcilers are given to see and to act with."""
+
+from gresgate.cluster.job_board import JobBoard
+from gresgate.cluster.ledger import Ledger
+from gresgate.cluster.pods import Pods
+from gresgate.cluster.slurm_map import SlurmMap
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.config import SlurmSettings
+from gresgate.kube.client import Kube
+from gresgate.slurm.api import Slurm
+
+
+class Cluster:
+    def __init__(self, kube: Kube) -> None:
+        self.kube = kube
+        self.snapshot = Snapshot(kube)
+        self.pods = Pods(kube, self.snapshot)
+        self.ledger = Ledger(kube, self.snapshot)
+
+
+class SlurmCluster:
+    def __init__(self, api: Slurm, snapshot: Snapshot, settings: SlurmSettings, installation: str) -> None:
+        self.api = api
+        self.settings = settings
+        self.installation = installation
+        self.board = JobBoard(api, snapshot, installation, settings.poll_seconds)
+        self.map = SlurmMap(api, snapshot, settings.node_poll_seconds)

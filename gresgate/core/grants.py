@@ -1,0 +1,46 @@
+"""What a job's state means for its pods that are not bound yet."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gresgate.core.inventory import Inventory
+from gresgate.core.jobs import Job
+from gresgate.core.offers import can_take_now
+from gresgate.core.pod import Pod
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.slurm_nodes import NodeMap
+
+_ESTIMATE_STEP = 300  # the estimate drifts with every backfill cycle, and each change is a write
+
+
+class Obstacle(NamedTuple):
+    verdict: Verdict
+    node: str = ""  # by Slurm's name
+    lasting: bool = False
+
+
+def why_pending(job: Job, now: float) -> Verdict:
+    reason = f" ({job.reason})" if job.reason not in ("", "None") else ""
+    estimate = ""
+    if "PENDING" in job.states and job.start_time > now:
+        start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
+        estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
+    return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")
+
+
+def obstacle_to(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> Obstacle | None:
+    """No pod of a running job is let go to its node until all of them can be."""
+    tickets = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
+    if not any(pod.node for pod in members) and len({ticket.seat for ticket in tickets}) < tickets[0].seats:
+        return Obstacle(Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing"))
+    for pod in members:
+        if not pod.awaits_node or pod.granted_node:
+            continue
+        name = job.node_for(pod) or ""
+        node = nodes.nodes.get(name)
+        if node is None or not can_take_now(pod, node, inventory):
+            lasting = node is None or not pod.rules.allow_once_healthy(node)
+            message = f"Slurm job {job.id} runs on {name}, which cannot take pod {pod.ref.name}"
+            return Obstacle(Verdict(Reason.GRANTED_NODE_UNFIT, message if lasting else f"{message} now"), name, lasting)
+    return None

@@ -1,0 +1,1 @@
+"""The scheduler extender: filter picks a node, bind makes the choice durable, preempt only vetoes."""

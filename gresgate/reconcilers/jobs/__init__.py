@@ -1,0 +1,1 @@
+"""The loops that keep pods and their Slurm jobs in step."""

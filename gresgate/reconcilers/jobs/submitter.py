@@ -1,0 +1,78 @@
+"""Submits one placeholder, and makes it a pod's own by a conditional label write.
+
+If that write fails, or the process dies before it, the job is nobody's and `Leaks` cancels it.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gresgate.cluster.handles import Cluster, SlurmCluster
+from gresgate.core import names
+from gresgate.core.inventory import Inventory
+from gresgate.core.job_spec import JobSpec, check_node_count, seat_for
+from gresgate.core.jobs import Tag
+from gresgate.core.offers import offer_for
+from gresgate.core.pod import Pod, Ticket
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.seats import Seat
+from gresgate.core.slurm_nodes import NodeMap
+from gresgate.reconcilers.jobs.workloads import Workload
+from gresgate.slurm.api import Refused, SlurmError
+
+
+class NotSubmitted(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.verdict = Verdict(reason, message)
+
+
+class Submitter:
+    def __init__(self, cluster: Cluster, slurm: SlurmCluster, inventory: Inventory) -> None:
+        self._cluster = cluster
+        self._slurm = slurm
+        self._inventory = inventory
+
+    def nodes(self) -> NodeMap:
+        if self._slurm.board.trouble or self._slurm.map.current is None:
+            raise NotSubmitted(Reason.SLURM_UNREACHABLE, self._slurm.board.trouble or self._slurm.map.trouble)
+        return self._slurm.map.current
+
+    def seat_for(self, pods: Sequence[Pod], workload: Workload) -> Seat:
+        gres = self._slurm.settings.mig_gres
+        return seat_for(pods, workload.settings, workload.tenant, gres, self.nodes().slurm_nodes.values())
+
+    async def submit(self, pods: Sequence[Pod], workload: Workload, gang: str = "") -> None:
+        """The job has a seat for each pod. Only the first is seated here."""
+        owner, nodes, seat = pods[0], self.nodes(), self.seat_for(pods, workload)
+        check_node_count(workload.settings, len(pods))
+        offer = offer_for(pods, len(pods), seat.has_untyped_gpus, nodes, self._inventory)
+        if len(offer.possible) < len(pods):
+            subject = "No Slurm node has" if len(pods) == 1 else f"Fewer than {len(pods)} Slurm nodes have"
+            raise NotSubmitted(Reason.NO_SLURM_NODE, f"{subject} the GPUs, labels and taints that the pod allows")
+        everywhere = frozenset(nodes.slurm_nodes)
+        tag = Tag(self._slurm.installation, owner.ref, bool(gang))
+        spec = JobSpec(tag, workload.tenant.user, workload.settings, seat, len(pods), external=offer.external)
+        self._slurm.board.submitting.add(owner.key)
+        try:
+            job_id = await self._first_accepted(spec, everywhere - offer.preferred, everywhere - offer.possible)
+            await self.seat(owner, job_id, Ticket(owner.key, spec.user, gang, 0, len(pods), seat))
+        finally:
+            self._slurm.board.submitting.discard(owner.key)
+
+    async def seat(self, pod: Pod, job_id: int, ticket: Ticket) -> None:
+        await self._cluster.pods.mark(pod, {names.JOB: str(job_id)}, {names.TICKET: ticket})
+        await self._cluster.pods.tell(pod, Verdict(Reason.JOB_SUBMITTED, f"Slurm job {job_id} stands for the pod"))
+
+    async def _first_accepted(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
+        """The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest."""
+        refusal = ""
+        for excluded in dict.fromkeys(exclusions):
+            try:
+                return await self._slurm.api.submit(replace(spec, excluded=excluded))
+            except Refused as error:
+                refusal = str(error)
+            except SlurmError as error:
+                raise NotSubmitted(Reason.SLURM_UNREACHABLE, str(error)) from None
+        self._slurm.map.refresh_soon()  # an excluded node may have been deleted
+        raise NotSubmitted(Reason.SLURM_REFUSED, f"Slurm refused the job: {refusal}")

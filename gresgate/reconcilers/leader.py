@@ -1,0 +1,44 @@
+"""One term of leadership. Each starts from the caches alone, with nothing remembered from an earlier one."""
+
+from gresgate.cluster.handles import Cluster, SlurmCluster
+from gresgate.cluster.work import Loop, run_all
+from gresgate.config import Settings
+from gresgate.core.inventory import Inventory
+from gresgate.reconcilers.gate import Gate
+from gresgate.reconcilers.jobs.grants import Grants
+from gresgate.reconcilers.jobs.leaks import Leaks
+from gresgate.reconcilers.jobs.node_states import NodeStates
+from gresgate.reconcilers.jobs.orphans import Orphans
+from gresgate.reconcilers.jobs.submissions import Submissions
+from gresgate.reconcilers.jobs.taints import Taints
+from gresgate.reconcilers.mig.node_records import NodeRecords
+from gresgate.reconcilers.mig.slice_users import SliceUsers
+from gresgate.reconcilers.mig.sweeper import Sweeper
+from gresgate.reconcilers.nominations import Nominations
+from gresgate.slurm.api import Slurm
+
+
+async def lead(cluster: Cluster, api: Slurm | None, settings: Settings) -> None:
+    await cluster.snapshot.synced()
+    slurm = SlurmCluster(api, cluster.snapshot, settings.slurm, settings.installation) if api and settings.slurm else None
+    inventory = Inventory()
+    loops: list[Loop] = [
+        Gate(cluster, settings.mig),
+        Nominations(cluster),
+        NodeRecords(cluster, slurm.map if slurm else None),
+        SliceUsers(cluster),
+        Sweeper(cluster),
+    ]
+    if slurm:
+        loops += [
+            Submissions(cluster, slurm, inventory),
+            Grants(cluster, slurm, inventory),
+            Orphans(cluster, slurm),
+            Leaks(cluster, slurm),
+            NodeStates(cluster, slurm),
+            Taints(cluster, slurm),
+            slurm.board,
+            slurm.map,
+        ]
+    with cluster.snapshot.feeding(inventory):
+        await run_all(*loops)

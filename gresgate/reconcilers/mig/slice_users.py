@@ -1,0 +1,81 @@
+"""Acts on what agents report of bound pods' slices: nudges a pod that is slow to start, evicts one that cannot."""
+
+from dataclasses import dataclass
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.core.gpu_node import GpuNode
+from gresgate.core.node import Node
+from gresgate.core.pod import Pod
+from gresgate.core.reasons import Reason, Verdict
+
+# A kubelet that failed to prepare a claim tries again after a minute or more, but at once when the pod changes.
+_NUDGE_PAUSES = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass
+class _Nudging:
+    boot_id: str
+    last: float
+    count: int = 0
+
+
+class SliceUsers:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._nudging: dict[str, _Nudging] = {}
+        self._told: dict[str, str] = {}
+        self._work = Work("slice-users", self._reconcile)
+
+    async def run(self) -> None:
+        snapshot = self._cluster.snapshot
+        with (
+            snapshot.pods.watching(self._on_pod),
+            snapshot.gpu_nodes.watching(self._on_node),
+            snapshot.nodes.watching(self._on_node),
+        ):
+            await self._work.run()
+
+    def _on_pod(self, pod: Pod, *_: object) -> None:
+        if pod.claim and pod.node:
+            self._work.add(pod.key)
+
+    def _on_node(self, latest: Node | GpuNode, *_: object) -> None:
+        self._work.add_all(pod.key for pod in self._cluster.snapshot.pods_on[latest.key] if pod.claim)
+
+    async def _reconcile(self, pod_uid: str) -> float | None:
+        pod = self._cluster.snapshot.pods.get(pod_uid)
+        record = self._current_report(pod.node) if pod and not pod.finished and pod.kill_time is None else None
+        fault = record and next((fault for fault in record.status.faults if fault.pod_uid == pod_uid), None)
+        if pod and fault and fault.fatal:
+            await self._cluster.pods.evict(pod, Verdict(Reason.SLICE_LOST, fault.message), max(pod.grace, 1))
+        elif pod and fault and self._told.get(pod_uid) != fault.message:
+            await self._cluster.pods.tell(pod, Verdict(Reason.SLICE_DELAYED, fault.message))
+            self._told[pod_uid] = fault.message
+        if not fault:
+            self._told.pop(pod_uid, None)
+        if pod and record and not fault and _is_carved_but_unused(pod, record):
+            return await self._nudge(pod, record.status.boot_id)
+        self._nudging.pop(pod_uid, None)
+        return None
+
+    def _current_report(self, name: str) -> GpuNode | None:
+        node, record = self._cluster.snapshot.nodes.get(name), self._cluster.snapshot.gpu_nodes.get(name)
+        return record if node and record and record.status.boot_id == node.boot_id else None
+
+    async def _nudge(self, pod: Pod, boot_id: str) -> float | None:
+        now, nudging = self._cluster.snapshot.now(), self._nudging.get(pod.key)
+        if nudging is None or nudging.boot_id != boot_id:
+            nudging = self._nudging[pod.key] = _Nudging(boot_id, now)
+        if nudging.count == len(_NUDGE_PAUSES):
+            return None
+        if (wait := nudging.last + _NUDGE_PAUSES[nudging.count] - now) > 0:
+            return wait
+        await self._cluster.pods.touch(pod)
+        nudging.last, nudging.count = now, nudging.count + 1
+        return 0
+
+
+def _is_carved_but_unused(pod: Pod, record: GpuNode) -> bool:
+    unused = [piece for piece in record.status.slices if piece.pod_uid == pod.key and not piece.prepared]
+    return len(unused) == len(pod.demand.slices)

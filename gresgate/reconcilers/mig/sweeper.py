@@ -1,0 +1,68 @@
+"""Removes the allocations of pods that are gone, finished or not coming.
+
+It takes the GpuNode first, then reads the pod from the API server, and removes by compare-and-swap. A pod that is
+still unbound is changed first, which defeats a Binding in flight.
+"""
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.core.gpu_node import GpuNode
+from gresgate.core.pod import Pod, PodRef
+
+_BIND_SECONDS = 15  # three times the scheduler's own limit for a bind
+
+
+class Sweeper:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._nodes_of: dict[str, set[str]] = {}
+        self._first_seen: dict[str, dict[str, float]] = {}  # by node, then attempt
+        self._work = Work("sweeper", self._sweep)
+
+    async def run(self) -> None:
+        snapshot = self._cluster.snapshot
+        with snapshot.gpu_nodes.watching(self._on_record), snapshot.pods.watching(self._on_pod):
+            await self._work.run()
+
+    def _on_record(self, record: GpuNode, old: GpuNode | None, new: GpuNode | None) -> None:
+        before, after = (set(r.spec.allocations if r else ()) for r in (old, new))
+        for pod_uid in {allocation.pod.uid for allocation in before - after}:
+            self._nodes_of[pod_uid].discard(record.key)
+            if not self._nodes_of[pod_uid]:
+                del self._nodes_of[pod_uid]
+        for allocation in after:
+            self._nodes_of.setdefault(allocation.pod.uid, set()).add(record.key)
+        if before != after:
+            self._work.add(record.key)
+
+    def _on_pod(self, pod: Pod, _old: Pod | None, _new: Pod | None) -> None:
+        self._work.add_all(self._nodes_of.get(pod.key, ()))
+
+    async def _sweep(self, node: str) -> float | None:
+        snapshot, seen = self._cluster.snapshot, self._first_seen.pop(node, {})
+        record, now = snapshot.gpu_nodes.get(node), snapshot.now()
+        if record is None:
+            return None
+        attempts = {allocation.pod: allocation.attempt for allocation in record.spec.allocations}
+        doubtful = {ref: attempt for ref, attempt in attempts.items() if not _runs_on(snapshot.pods.get(ref.uid), node)}
+        seen = self._first_seen[node] = {attempt: seen.get(attempt, now) for attempt in doubtful.values()}
+        left = {ref: seen[attempt] + _BIND_SECONDS - now for ref, attempt in doubtful.items()}
+        dead = [ref for ref in doubtful if await self._is_dead(ref, node, overdue=left[ref] <= 0)]
+        if dead:
+            await self._cluster.ledger.swap(record, allocations=[a for a in record.spec.allocations if a.pod not in dead])
+        return min((max(seconds, 1) for ref, seconds in left.items() if ref not in dead), default=None)
+
+    async def _is_dead(self, ref: PodRef, node: str, overdue: bool) -> bool:
+        cached = self._cluster.snapshot.pods.get(ref.uid)
+        if cached and cached.awaits_node and not overdue:
+            return False
+        pod = await self._cluster.pods.read(ref)
+        if pod and pod.awaits_node:
+            if overdue:
+                await self._cluster.pods.touch(pod)
+            return overdue
+        return not _runs_on(pod, node)
+
+
+def _runs_on(pod: Pod | None, node: str) -> bool:
+    return pod is not None and pod.node == node and not pod.finished

@@ -1,0 +1,1 @@
+"""The mutating admission webhook. It does no I/O, so every replica can answer at once."""

@@ -1,0 +1,70 @@
+"""The changes to a new pod. They are made on its raw JSON, so fields that gresgate does not know survive."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from gresgate.core import names
+from gresgate.webhook.needs import Needs
+
+Json = dict[str, Any]
+
+_TOLERATION = {"key": names.SLURM_TAINT, "operator": "Exists", "effect": "NoSchedule"}
+
+
+def mutated(original: Json, needs: Needs, claim: str) -> Json:
+    pod = deepcopy(original)
+    metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
+    _strip(metadata, spec)
+    if needs.gate:
+        spec["schedulerName"] = names.SCHEDULER
+        spec.setdefault("schedulingGates", []).append({"name": names.GATE})
+        if node := spec.pop("nodeName", ""):
+            _require_node(spec, node)
+    if needs.job:
+        metadata.setdefault("annotations", {})[names.NEEDS_JOB] = "true"
+        if _TOLERATION not in spec.setdefault("tolerations", []):
+            spec["tolerations"].append(_TOLERATION)
+    if needs.slices_in:
+        _add_claim(spec, claim, needs.slices_in)
+    return pod
+
+
+def _strip(metadata: Json, spec: Json) -> None:
+    """Removes what an earlier admission left in a copied manifest, and what a tenant forged."""
+    for part in (metadata.get("labels", {}), metadata.get("annotations", {})):
+        for key in [key for key in part if key.startswith(names.OWN_PREFIX)]:
+            del part[key]
+    if spec.get("schedulerName") == names.SCHEDULER:
+        spec["schedulerName"] = "default-scheduler"
+    _drop(spec, "schedulingGates", names.GATE)
+    _drop(spec, "resourceClaims", names.CLAIM_REFERENCE)
+    for container in _containers(spec):
+        _drop(container.get("resources", {}), "claims", names.CLAIM_REFERENCE)
+
+
+def _drop(parent: Json, key: str, name: str) -> None:
+    if key in parent:
+        parent[key] = [item for item in parent[key] if item.get("name") != name]
+
+
+def _require_node(spec: Json, node: str) -> None:
+    affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    terms = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {}).setdefault("nodeSelectorTerms", [])
+    if not terms:
+        terms.append({})
+    for term in terms:
+        term.setdefault("matchFields", []).append({"key": "metadata.name", "operator": "In", "values": [node]})
+
+
+def _add_claim(spec: Json, claim: str, containers: tuple[str, ...]) -> None:
+    spec.setdefault("resourceClaims", []).append({"name": names.CLAIM_REFERENCE, "resourceClaimName": claim})
+    for container in _containers(spec):
+        if container.get("name") in containers:
+            reference = {"name": names.CLAIM_REFERENCE, "request": container["name"]}
+            container["resources"].setdefault("claims", []).append(reference)
+
+
+def _containers(spec: Json) -> Iterator[Json]:
+    yield from spec.get("initContainers", ())
+    yield from spec.get("containers", ())

@@ -1,0 +1,66 @@
+"""The AdmissionReview protocol."""
+
+import secrets
+
+import jsonpatch
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from gresgate import metrics
+from gresgate.config import Settings
+from gresgate.core import names
+from gresgate.core.errors import Invalid
+from gresgate.core.manifest import PodManifest
+from gresgate.core.records import Record
+from gresgate.web import read_body, reply
+from gresgate.webhook.mutation import Json, mutated
+from gresgate.webhook.needs import needs_of
+
+
+class _User(Record, frozen=True):
+    username: str = ""
+
+
+class _Request(Record, frozen=True):
+    uid: str
+    operation: str = "CREATE"
+    namespace: str = ""
+    user_info: _User = _User()
+    object: Json | None = None
+
+
+class AdmissionReview(Record, frozen=True):
+    request: _Request
+
+
+def webhook_routes(settings: Settings) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/mutate")
+    async def mutate(request: Request) -> Response:
+        with metrics.REQUEST_SECONDS.labels("mutate").time():
+            asked = (await read_body(request, AdmissionReview)).request
+            response = {"uid": asked.uid, **_answer(asked, settings)}
+            return reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+
+    return routes
+
+
+def _answer(asked: _Request, settings: Settings) -> Json:
+    if asked.operation != "CREATE":
+        return {"allowed": True}
+    try:
+        needs = needs_of(msgspec.convert(asked.object, PodManifest), asked.namespace, asked.user_info.username, settings)
+        pod = asked.object or {}
+        # A pod has no UID yet, and may have no name, so its claim's name is random.
+        patch = jsonpatch.make_patch(pod, mutated(pod, needs, names.CLAIM_PREFIX + secrets.token_hex(10))).patch
+    except Invalid as error:
+        return _refusal(str(error))
+    except (msgspec.ValidationError, RecursionError, AttributeError, TypeError) as error:
+        return _refusal(f"this is not a valid pod: {error}")
+    changes = {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)} if patch else {}
+    return {"allowed": True, "warnings": needs.warnings, **changes}
+
+
+def _refusal(message: str) -> Json:
+    return {"allowed": False, "status": {"code": 400, "message": message}}
