@@ -54,7 +54,7 @@ class StatusSettings(Section):
 
 
 class MigSettings(Section):
-    profiles: frozenset[Annotated[str, AfterValidator(_profile)]] = frozenset()
+    profiles: tuple[Annotated[str, AfterValidator(_profile)], ...] = ()
     reserve_after_seconds: Seconds = 120
     unschedulable_seconds: Seconds = 30
 

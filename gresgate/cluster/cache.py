@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 
 from gresgate.cluster.listeners import Listeners
-from gresgate.core.records import Metadata, Record
+from gresgate.core.records import Resource
 from gresgate.kube.client import Event, Kube
 from gresgate.kube.errors import Expired, KubeError
 
@@ -27,10 +27,12 @@ class Versioned(Protocol):
 
 
 _R = TypeVar("_R", bound=Versioned)
+_Whole = TypeVar("_Whole", bound=Resource)
 
 
-class _Bookmark(Record, frozen=True):
-    metadata: Metadata
+def only(name: str) -> dict[str, str]:
+    """RBAC that names one object allows a list or a watch with this selector."""
+    return {"fieldSelector": f"metadata.name={name}"}
 
 
 class Index(Generic[_R]):
@@ -68,6 +70,14 @@ class Cache(Generic[_R]):
         self._indexes: list[Index[_R]] = []
         self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
         self.synced = asyncio.Event()
+
+    @staticmethod
+    def of_all(kube: Kube, path: str, kind: type[_Whole], query: Mapping[str, str] = {}) -> "Cache[_Whole]":
+        return Cache(kube, path, kind, lambda resource: resource, query)
+
+    @staticmethod
+    def of_one(kube: Kube, path: str, name: str, kind: type[_Whole]) -> "Cache[_Whole]":
+        return Cache.of_all(kube, path, kind, only(name))
 
     def get(self, key: str) -> _R | None:
         return self._records.get(key)
@@ -122,7 +132,7 @@ class Cache(Generic[_R]):
     def _apply(self, event: Event) -> str:
         record = None if event.type == "BOOKMARK" else self._decode(event.object)
         if record is None:
-            return msgspec.json.decode(event.object, type=_Bookmark).metadata.resource_version
+            return msgspec.json.decode(event.object, type=Resource).metadata.resource_version
         if event.type == "DELETED":
             self._set(record, None)
         else:

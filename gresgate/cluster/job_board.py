@@ -92,7 +92,9 @@ class JobBoard:
         if len(changed) <= CHANGED_READS:
             self._settled_epoch = epoch
         await self._read_all(islice(self._unseen(in_use), UNSEEN_READS))
-        await self._read_all(self._longest_unread(in_use))
+        await self._read_all(rotation := self._longest_unread(in_use))
+        for job_id in rotation:
+            self.listeners.tell(job_id)  # the nodes that a pending job may use change without its doing so
 
     def _is_outdated(self, job_id: int) -> bool:
         entry = self._entries.get(job_id)
@@ -131,7 +133,7 @@ class JobBoard:
         if old and old.epoch == self._epoch and _has_vanished(before, view):
             self._doubt()
         self._entries[job_id] = entry
-        if view != before or isinstance(view, Job) and view.phase is Phase.WAITING:
+        if view != before:
             self.listeners.tell(job_id)
 
     def _doubt(self) -> None:

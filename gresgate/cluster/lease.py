@@ -23,22 +23,23 @@ _DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2  # seconds, as in client-go
 class Lease:
     """`identity` should outlast the process, like a pod's name, so that a restarted leader goes on at once."""
 
-    def __init__(self, kube: Kube, namespace: str, identity: str) -> None:
+    def __init__(self, kube: Kube, namespace: str, identity: str, lead: Callable[[], Coroutine[None, None, None]]) -> None:
         self._kube = kube
         self._leases = paths.namespaced("coordination.k8s.io/v1", namespace, "leases")
         self._identity = identity
+        self._lead = lead
         self._seen: Json = {}
         self._seen_at = 0.0
         self.held = False
 
-    async def run(self, lead: Callable[[], Coroutine[None, None, None]]) -> None:
+    async def run(self) -> None:
         try:
             while True:
                 while not await self._claim():
                     await asyncio.sleep(_RETRY)
                 async with asyncio.TaskGroup() as term:
                     self._note(held=True)
-                    loops = term.create_task(lead())
+                    loops = term.create_task(self._lead())
                     await self._renew_until_lost()
                     loops.cancel()
                 self._note(held=False)

@@ -26,8 +26,8 @@ class Snapshot:
         # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
         self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"})
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
-        self.gpu_nodes: Cache[GpuNode] = Cache(kube, paths.GPU_NODES, GpuNode, lambda record: record)
-        self.pools: Cache[GpuPool] = Cache(kube, paths.GPU_POOLS, GpuPool, lambda record: record)
+        self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
+        self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.caches: tuple[Cache[Any], ...] = (self.pods, self.nodes, self.gpu_nodes, self.pools)
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)

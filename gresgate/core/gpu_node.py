@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import field
 
 from gresgate.core.pod import PodRef
-from gresgate.core.records import Metadata, Record
+from gresgate.core.records import Record, Resource
 
 
 class Profile(Record, frozen=True):
@@ -114,20 +114,11 @@ class GpuNodeStatus(Record, frozen=True):
     faults: tuple[Fault, ...] = ()
 
 
-class GpuNode(Record, frozen=True):
+class GpuNode(Resource, frozen=True):
     """The slices of one node. gresgate makes one for each node that a GpuPool selects."""
 
-    metadata: Metadata
     spec: GpuNodeSpec = field(default_factory=GpuNodeSpec)
     status: GpuNodeStatus = field(default_factory=GpuNodeStatus)
-
-    @property
-    def key(self) -> str:
-        return self.metadata.name
-
-    @property
-    def version(self) -> int:
-        return self.metadata.version
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from gresgate.core.node import Node
-from gresgate.core.records import Metadata, Record
+from gresgate.core.records import Record, Resource
 from gresgate.core.selectors import LabelSelector
 
 
@@ -15,19 +15,10 @@ class GpuPoolSpec(Record, frozen=True):
     mig: Literal["Dynamic", "None"] = "None"
 
 
-class GpuPool(Record, frozen=True):
+class GpuPool(Resource, frozen=True):
     """A set of GPU nodes that gresgate looks after."""
 
-    metadata: Metadata
     spec: GpuPoolSpec = GpuPoolSpec()
-
-    @property
-    def key(self) -> str:
-        return self.metadata.name
-
-    @property
-    def version(self) -> int:
-        return self.metadata.version
 
     def selects(self, node: Node) -> bool:
         return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)

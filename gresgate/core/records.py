@@ -38,6 +38,20 @@ class Metadata(Record, frozen=True):
         return next((owner for owner in self.owner_references if owner.controller), None)
 
 
+class Resource(Record, frozen=True):
+    """An object that is cached as it is, by its name."""
+
+    metadata: Metadata
+
+    @property
+    def key(self) -> str:
+        return self.metadata.name
+
+    @property
+    def version(self) -> int:
+        return self.metadata.version
+
+
 class Condition(Record, frozen=True):
     type: str
     status: str

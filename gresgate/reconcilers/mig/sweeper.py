@@ -9,7 +9,7 @@ from gresgate.cluster.work import Work
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.pod import Pod, PodRef
 
-_BIND_SECONDS = 15  # three times the scheduler's own limit for a bind
+_BIND_SECONDS = 15  # longer than the scheduler waits for a bind
 
 
 class Sweeper:

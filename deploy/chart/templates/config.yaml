@@ -1,0 +1,56 @@
+{{- $names := list (printf "gresgate.%s.svc" .Release.Namespace) }}
+{{- with .Values.webhook.url }}{{ $names = list (urlParse .).hostname }}{{ end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gresgate
+  namespace: {{ .Release.Namespace }}
+data:
+  gresgate.yaml: |
+    installation: {{ required "set installation to a name that no other gresgate on your Slurm has" .Values.installation | quote }}
+    namespace: {{ .Release.Namespace | quote }}
+    webhook:
+      host: 0.0.0.0
+      serverNames: {{ toJson $names }}
+      replaceableSchedulers: {{ toJson .Values.webhook.replaceableSchedulers }}
+    status:
+      host: 0.0.0.0
+    mig: {{ toJson .Values.mig }}
+    {{- with .Values.slurm }}
+    slurm: {{ toJson . }}
+    {{- end }}
+  scheduler.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    clientConnection:
+      qps: {{ .Values.scheduler.qps }}
+      burst: {{ mul 2 .Values.scheduler.qps }}
+    leaderElection:
+      leaderElect: true
+      resourceNamespace: {{ .Release.Namespace | quote }}
+      resourceName: gresgate-scheduler
+    profiles:
+      - schedulerName: gresgate
+        pluginConfig:
+          - name: NodeResourcesFit
+            args:
+              ignoredResources:
+                {{- range .Values.mig.profiles }}
+                - {{ printf "nvidia.com/mig-%s" . | quote }}
+                {{- end }}
+    extenders:
+      - urlPrefix: http://127.0.0.1:8888
+        filterVerb: filter
+        bindVerb: bind
+        preemptVerb: preempt
+        nodeCacheCapable: true
+        httpTimeout: 10s
+        # An ignorable extender would let pods bind while it is down.
+        ignorable: false
+---
+# gresgate fills this. Made here, it is the only Secret that gresgate needs any right to.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: gresgate-tls
+  namespace: {{ .Release.Namespace }}

@@ -1,0 +1,79 @@
+{{- define "gresgate.binding" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ . }}
+spec:
+  policyName: {{ . }}
+  validationActions: [Deny]
+---
+{{- end }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gresgate-admitted-pods-only
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  matchConditions:
+    - name: names-our-scheduler
+      expression: object.spec.?schedulerName.orValue('') == 'gresgate'
+  validations:
+    - expression: >-
+        namespaceObject.metadata.?labels[?'gresgate.io/managed'].orValue('') == 'true'
+        && request.namespace != {{ quote .Release.Namespace }}
+        && !('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
+      message: the scheduler gresgate serves only namespaces with the label gresgate.io/managed=true
+{{- include "gresgate.binding" "gresgate-admitted-pods-only" }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gresgate-marks
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/resize], operations: [UPDATE]}
+  matchConditions:
+    - name: ours
+      expression: oldObject.spec.?schedulerName.orValue('') == 'gresgate'
+  variables:
+    # gresgate itself, and cluster admins.
+    - name: trusted
+      expression: authorizer.group('gresgate.io').resource('gpunodes').check('patch').allowed()
+    - name: metadata
+      expression: >-
+        [[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
+         [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]]
+  validations:
+    - expression: >-
+        variables.metadata.all(pair, pair.all(side, side.all(key,
+          !key.startsWith('gresgate.io/') || pair[0][?key] == pair[1][?key])))
+        || variables.trusted
+      message: labels and annotations under gresgate.io/ are written by gresgate alone
+    - expression: >-
+        object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
+        || !oldObject.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
+        || variables.trusted
+      message: the gate gresgate.io/admission is removed by gresgate alone
+    - expression: >-
+        request.?subResource.orValue('') != 'resize'
+        || !('gresgate.io/needs-job' in oldObject.metadata.?annotations.orValue({}))
+      message: a pod with a Slurm job cannot be resized, for its job cannot; create it again
+{{- include "gresgate.binding" "gresgate-marks" }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gresgate-own-node-only
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gresgate.io], apiVersions: ["*"], resources: [gpunodes/status], operations: [UPDATE]}
+  matchConditions:
+    - name: an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gresgate-agent'
+  validations:
+    - expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [request.name]
+      message: an agent reports only on its own node
+{{- include "gresgate.binding" "gresgate-own-node-only" }}

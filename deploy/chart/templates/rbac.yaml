@@ -1,0 +1,87 @@
+{{- $namespace := .Release.Namespace }}
+{{- range list "gresgate" "gresgate-agent" }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ . }}
+  namespace: {{ $namespace }}
+---
+{{- end }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gresgate
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch{{ if .Values.slurm }}, patch{{ end }}]}
+  - {apiGroups: [gresgate.io], resources: [gpupools], verbs: [list, watch]}
+  - {apiGroups: [gresgate.io], resources: [gpunodes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [update]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gresgate]
+    verbs: [list, watch, patch]
+  {{- if .Values.slurm }}
+  {{- range $group, $resources := .Values.rbac.owners }}
+  - {apiGroups: [{{ quote $group }}], resources: {{ toJson $resources }}, verbs: [get]}
+  {{- end }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gresgate-agent
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [gresgate.io], resources: [gpunodes], verbs: [list, watch]}
+  - {apiGroups: [gresgate.io], resources: [gpunodes/status], verbs: [patch]}
+---
+# Bind this to those who may read the debug routes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gresgate-debug
+rules:
+  - {nonResourceURLs: [/debug/*], verbs: [get]}
+---
+{{- range list
+  (list "gresgate" "gresgate" "gresgate")
+  (list "gresgate-agent" "gresgate-agent" "gresgate-agent")
+  (list "gresgate-scheduler" "system:kube-scheduler" "gresgate")
+  (list "gresgate-volume-scheduler" "system:volume-scheduler" "gresgate")
+}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ index . 0 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ index . 1 | quote }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ $namespace }}, name: {{ index . 2 }}}
+---
+{{- end }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gresgate
+  namespace: {{ $namespace }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gresgate-tls], verbs: [list, watch, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gresgate, gresgate-scheduler]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gresgate
+  namespace: {{ $namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gresgate}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ $namespace }}, name: gresgate}

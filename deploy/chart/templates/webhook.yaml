@@ -1,0 +1,45 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gresgate
+webhooks:
+  - name: pods.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # It can fail closed, because the conditions below send it only pods that concern it.
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      {{- with .Values.webhook.url }}
+      url: {{ quote . }}
+      {{- else }}
+      service: {namespace: {{ .Release.Namespace }}, name: gresgate, path: /mutate}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    namespaceSelector:
+      matchLabels: {gresgate.io/managed: "true"}
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ quote .Release.Namespace }}]}
+    {{- $tenants := list }}
+    {{- $everyPod := list }}
+    {{- range $namespace, $tenant := .Values.slurm.tenants }}
+    {{- $tenants = append $tenants $namespace }}
+    {{- if eq (toString $tenant.allPods) "true" }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
+    {{- end }}
+    matchConditions:
+      - name: not-a-mirror-pod
+        expression: "!('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))"
+      - name: needs-gresgate-or-bears-its-marks
+        expression: >-
+          request.namespace in {{ toJson $everyPod }}
+          || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+            [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked, asked.exists(name,
+              name.startsWith('nvidia.com/mig-')
+              || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && request.namespace in {{ toJson $tenants }}))))
+          || (request.namespace in {{ toJson $tenants }} && object.metadata.?labels.orValue({}).exists(key,
+            key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group']))
+          || object.spec.?schedulerName.orValue('') == 'gresgate'
+          || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
+          || object.spec.?resourceClaims.orValue([]).exists(claim,
+            claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))

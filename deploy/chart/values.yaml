@@ -1,0 +1,68 @@
+# Names this installation in Slurm. It must be unique among those that share one Slurm, and must never change.
+installation: ""
+
+# The image built from the Dockerfile, with its tag.
+image: ""
+imagePullSecrets: []
+replicas: 2
+resources:
+  requests: {cpu: 200m, memory: 256Mi}
+nodeSelector: {}
+tolerations: []
+
+scheduler:
+  # A stock kube-scheduler image of your cluster's minor version, with its tag.
+  image: ""
+  qps: 200
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+
+webhook:
+  # Only for a service that runs outside the cluster: where the API server reaches /mutate.
+  url: ""
+  # Pods that name one of these are taken over. Pods that name any other scheduler are refused.
+  replaceableSchedulers: [default-scheduler, "*-user-scheduler"]
+
+mig:
+  # The scheduler must be told each resource name to ignore. Which ones a GPU offers is discovered.
+  profiles: [
+    1g.5gb, 1g.5gb.me, 2g.10gb, 3g.20gb, 4g.20gb, 7g.40gb,
+    1g.10gb, 1g.10gb.me, 1g.20gb, 2g.20gb, 3g.39gb, 3g.40gb, 4g.39gb, 4g.40gb, 7g.79gb, 7g.80gb,
+    1g.6gb, 1g.6gb.me, 2g.12gb, 2g.12gb.me, 4g.24gb,
+    1g.12gb, 1g.12gb.me, 1g.24gb, 2g.24gb, 3g.47gb, 4g.47gb, 7g.94gb, 3g.48gb, 4g.48gb, 7g.96gb,
+    1g.18gb, 1g.18gb.me, 1g.35gb, 2g.35gb, 3g.71gb, 4g.71gb, 7g.141gb,
+    1g.23gb, 1g.23gb.me, 1g.45gb, 2g.45gb, 3g.90gb, 4g.90gb, 7g.180gb,
+    1g.24gb.me, 1g.24gb.gfx, 2g.48gb, 2g.48gb.gfx, 4g.96gb, 4g.96gb.gfx,
+  ]
+  # After this wait, the first blocked pod reserves the GPU that is closest to fitting it.
+  reserveAfterSeconds: 120
+  # A released pod that the scheduler cannot place keeps its room for this long.
+  unschedulableSeconds: 30
+
+# The `slurm` section of the configuration (docs/configuration.md). Leave it empty to run without Slurm.
+slurm: {}
+# A Secret that is mounted at /etc/gresgate-slurm, for slurm.tokenFile, slurm.keyFile and slurm.caFile.
+slurmSecret: ""
+
+rbac:
+  # The kinds of owner on which gresgate looks for job settings, by API group.
+  owners:
+    apps: [deployments, replicasets, statefulsets]
+    batch: [cronjobs, jobs]
+    jobset.x-k8s.io: [jobsets]
+    kubeflow.org: [pytorchjobs]
+    leaderworkerset.x-k8s.io: [leaderworkersets]
+    scheduling.x-k8s.io: [podgroups]
+
+agent:
+  enabled: true
+  nodeSelector:
+    nvidia.com/gpu.present: "true"
+  tolerations:
+    - operator: Exists
+  # NVIDIA's runtime gives the agent the driver's libraries. Empty means the node's default runtime.
+  runtimeClassName: nvidia
+  kubeletDir: /var/lib/kubelet
+  containerdConfig: /etc/containerd/config.toml
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}

@@ -1,0 +1,3 @@
+from gresgate.cli import app
+
+app(prog_name="gresgate")

@@ -1,0 +1,85 @@
+"""The node that the agent runs on: where things are, and what would make carving unsafe."""
+
+import re
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gresgate.core.node import Node
+
+# The first hands out any slice that it finds, and the second destroys them all when it starts.
+_RIVALS = {
+    b"nvidia-device-plugin": ("NVIDIA's device plugin", "nvidia.com/gpu.deploy.device-plugin"),
+    b"nvidia-mig-manager": ("NVIDIA's mig-manager", "nvidia.com/gpu.deploy.mig-manager"),
+}
+_CRI_PLUGINS = ("io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
+
+
+@dataclass(frozen=True)
+class Host:
+    root: Path = Path("/")
+    containerd_config: str = "etc/containerd/config.toml"
+
+    @property
+    def proc(self) -> Path:
+        return self.root / "proc"
+
+    @property
+    def holdings(self) -> Path:
+        """Under /run, like the CDI specs, so that both vanish with the slices at a reboot."""
+        return self.root / "run/gresgate/slices.json"
+
+    @property
+    def cdi(self) -> Path:
+        return self.root / "run/cdi"
+
+    @property
+    def toolkit_cdi(self) -> tuple[Path, ...]:
+        return self.cdi, self.root / "etc/cdi"
+
+    def boot_id(self) -> str:
+        return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
+
+    def obstacle(self, node: Node) -> str:
+        return self._rival(node) or self._runtime_without_cdi(node.runtime)
+
+    def _rival(self, node: Node) -> str:
+        for command_line in self.proc.glob("[0-9]*/cmdline"):
+            with suppress(OSError):  # the process has ended
+                program = command_line.read_bytes().partition(b"\0")[0].rpartition(b"/")[2]
+                if program in _RIVALS:
+                    rival, label = _RIVALS[program]
+                    return f"{rival} runs on the node; remove it: kubectl label node {node.name} {label}=false --overwrite"
+        return ""
+
+    def _runtime_without_cdi(self, runtime: str) -> str:
+        """A runtime without CDI drops the devices silently, and the pod would run with no slice."""
+        match = re.match(r"([\w-]+)://v?(\d+)\.(\d+)", runtime)
+        name, version = (match[1], (int(match[2]), int(match[3]))) if match else ("", (0, 0))
+        if name == "cri-o" and version >= (1, 24):
+            return ""
+        if name != "containerd" or version < (1, 7):
+            return f"the runtime {runtime!r} cannot do CDI; use containerd 1.7 or CRI-O 1.24, or later"
+        path = self.root / self.containerd_config.lstrip("/")
+        try:
+            enabled = self._enable_cdi(path)
+        except (OSError, ValueError) as error:
+            return f"cannot tell whether containerd does CDI: {path}: {error}"
+        if enabled is False or (enabled is None and version < (2, 0)):
+            return f"containerd has CDI off; set enable_cdi = true for its CRI plugin in {path}, and restart it"
+        return ""
+
+    def _enable_cdi(self, path: Path, follow_imports: bool = True) -> bool | None:
+        config = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+        found = [config.get("plugins", {}).get(plugin, {}).get("enable_cdi") for plugin in _CRI_PLUGINS]
+        for pattern in config.get("imports", ()) if follow_imports else ():
+            base = self.root if pattern.startswith("/") else path.parent
+            found += [self._enable_cdi(imported, False) for imported in sorted(base.glob(pattern.lstrip("/")))]
+        return next((bool(value) for value in reversed(found) if value is not None), None)
+
+
+def driver_is_being_upgraded(node: Node) -> bool:
+    """By the labels of NVIDIA's GPU Operator."""
+    restarting = node.labels.get("nvidia.com/gpu-driver-upgrade-state") == "pod-restart-required"
+    return restarting or any("paused-for-driver-upgrade" in value for value in node.labels.values())

@@ -1,0 +1,116 @@
+"""The agent's loop. Passes run one at a time, and each serves all the kubelet's requests that were waiting for it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from gresgate.agent.carver import Carver, Prepared
+from gresgate.agent.holdings import Claim, claim_of
+from gresgate.cluster.cache import Cache, only
+from gresgate.cluster.work import Work, run_all
+from gresgate.core.gpu_node import GpuNode, GpuNodeStatus
+from gresgate.core.node import Node, NodeManifest
+from gresgate.kube import paths
+from gresgate.kube.client import Kube, Patch
+from gresgate.nvml.api import DriverReplaced
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_SURVEY_SECONDS, _RETRY_SECONDS = 10, 1
+_PREPARE_SECONDS = 30  # the kubelet gives up after 45
+
+
+class NotPrepared(Exception):
+    pass
+
+
+class Agent:
+    def __init__(self, kube: Kube, name: str, carver: Carver) -> None:
+        self._kube = kube
+        self._name = name
+        self._carver = carver
+        self._records = Cache.of_one(kube, paths.GPU_NODES, name, GpuNode)
+        self._nodes = Cache(kube, paths.NODES, NodeManifest, Node.of, only(name))
+        self._preparing: dict[asyncio.Future[Prepared], Claim] = {}
+        self._status: GpuNodeStatus | None = None
+        self._turn = asyncio.Lock()
+        self._replaced: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._passes: Work[None] = Work("carving", self._pass, workers=1)
+        self._reports: Work[None] = Work("report", self._report, workers=1)
+
+    async def run(self) -> None:
+        """Raises DriverReplaced when only a new process can go on."""
+        with self._records.watching(self._on_record), self._nodes.watching(lambda *_: self._passes.add(None)):
+            loops = asyncio.create_task(run_all(self._records, self._nodes, self._passes, self._reports))
+            try:
+                done, _ = await asyncio.wait((loops, self._replaced), return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                loops.cancel()
+                await asyncio.wait([loops])
+
+    async def prepare(self, claim: Claim) -> Prepared:
+        answer: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
+        self._preparing[answer] = claim
+        self._passes.add(None)
+        try:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(answer, _PREPARE_SECONDS)
+            raise NotPrepared(self._why_not_prepared(claim))
+        finally:
+            del self._preparing[answer]
+
+    async def unprepare(self, claim: Claim) -> None:
+        await self._off_the_loop(lambda: self._carver.unprepare(claim))
+        self._passes.add(None)
+
+    def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
+        if old is None or (old.spec.carve, old.spec.allocations) != (record.spec.carve, record.spec.allocations):
+            self._passes.add(None)
+        else:
+            self._reports.add(None)
+
+    async def _pass(self, _: None) -> float | None:
+        record, node = self._records.get(self._name), self._nodes.get(self._name)
+        if record is None or node is None:
+            return None  # what is allotted is unknown, so nothing is destroyed
+        asked = dict(self._preparing)
+        try:
+            status, prepared = await self._off_the_loop(lambda: self._carver.reconcile(record.spec, node, asked.values()))
+        except DriverReplaced as error:
+            self._replaced.set_exception(error)
+            return None
+        for answer, claim in asked.items():
+            if claim in prepared and not answer.done():
+                answer.set_result(prepared[claim])
+        self._status = status
+        self._reports.add(None)
+        troubled = not status.surveyed or status.faults or any(piece.problem for piece in status.slices)
+        return _RETRY_SECONDS if troubled or (status.problem and record.spec.allocations) else _SURVEY_SECONDS
+
+    async def _report(self, _: None) -> None:
+        record = self._records.get(self._name)
+        if record and self._status and record.status != self._status:
+            if self._status.problem != record.status.problem:
+                log.warning("node %s: %s", self._name, self._status.problem or "nothing is in the way any more")
+            path = paths.named(paths.GPU_NODES, self._name) + "/status"
+            patch = [{"op": "add", "path": "/status", "value": self._status}]
+            self._records.absorb(await self._kube.patch(path, patch, GpuNode, Patch.JSON))
+
+    async def _off_the_loop(self, work: Callable[[], _T]) -> _T:
+        """A thread cannot be cancelled, so its turn lasts until it ends, whatever becomes of the caller."""
+        await self._turn.acquire()
+        running = asyncio.get_running_loop().run_in_executor(None, work)
+        running.add_done_callback(lambda _: self._turn.release())
+        return await asyncio.shield(running)
+
+    def _why_not_prepared(self, claim: Claim) -> str:
+        record, status = self._records.get(self._name), self._status or GpuNodeStatus()
+        pods = {a.pod.uid for a in record.spec.allocations if claim_of(a) == claim} if record else set()
+        if not pods:
+            return f"GpuNode {self._name} allots no slice to claim {claim.name}"
+        faults = [fault.message for fault in status.faults if fault.pod_uid in pods]
+        return status.problem or next(iter(faults), "the slice has not been carved yet")

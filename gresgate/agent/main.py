@@ -1,0 +1,17 @@
+"""Puts an agent together."""
+
+from pathlib import Path
+
+from gresgate.agent.loop import Agent
+from gresgate.agent.carver import Carver
+from gresgate.agent.host import Host
+from gresgate.agent.plugin import serving
+from gresgate.kube.client import Kube
+from gresgate.nvml.api import Hardware
+
+
+async def run_agent(node: str, kubeconfig: Path | None, hardware: Hardware, host: Host, kubelet_dir: Path) -> None:
+    async with Kube(kubeconfig) as kube:
+        agent = Agent(kube, node, Carver(hardware, host))
+        async with serving(agent, kubelet_dir):
+            await agent.run()

@@ -1,0 +1,46 @@
+"""The two programs that run in a cluster."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gresgate.cli.running import reporting, run_daemon
+
+
+def serve(
+    config: Annotated[Path | None, typer.Option(help="YAML or JSON. GRESGATE__SECTION__KEY overrides a key.")] = None,
+    identity: Annotated[str, typer.Option(help="This replica's name in the leader lease.", show_default="the host name")] = "",
+    check: Annotated[bool, typer.Option("--check", help="Print the configuration as it is understood, and exit.")] = False,
+) -> None:
+    """Run the webhook, the scheduler extender, the gate and the reconcilers."""
+    from gresgate.config import load_settings
+
+    with reporting():
+        settings = load_settings(config, os.environ)
+        if check:
+            typer.echo(settings.model_dump_json(by_alias=True, indent=2))
+            return
+        from gresgate import service
+
+        run_daemon(service.serve(settings, identity or socket.gethostname()))
+
+
+def agent(
+    node: Annotated[str, typer.Option(envvar="NODE_NAME", help="The name of this node.")],
+    kubeconfig: Annotated[Path | None, typer.Option(show_default="the pod's service account")] = None,
+    kubelet_dir: Annotated[Path, typer.Option(help="The kubelet's root folder.")] = Path("/var/lib/kubelet"),
+    root: Annotated[Path, typer.Option(help="Where the node's /proc, /run and /etc are.")] = Path("/"),
+    containerd_config: Annotated[str, typer.Option(help="Read to see that CDI is on.")] = "/etc/containerd/config.toml",
+) -> None:
+    """Carve this node's GPUs through NVML, and serve its kubelet as a DRA plugin."""
+    from gresgate.agent.host import Host
+    from gresgate.agent.main import run_agent
+    from gresgate.nvml.api import DriverReplaced
+    from gresgate.nvml.driver import Nvml
+
+    host = Host(root, containerd_config)
+    with reporting(DriverReplaced):
+        run_daemon(run_agent(node, kubeconfig, Nvml(host.proc), host, kubelet_dir))

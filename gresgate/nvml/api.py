@@ -1,0 +1,61 @@
+"""What the agent needs of a node's GPUs. Every call blocks. One contract suite holds NVML and the lab's emulator to it."""
+
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from typing import Protocol
+
+from gresgate.core.gpu_node import Model, Place
+from gresgate.core.records import Record
+
+
+class HardwareError(Exception):
+    """A call failed. What it was to change may have changed in part."""
+
+
+class DriverReplaced(Exception):
+    """The library in this process no longer matches the kernel's driver, and only a new process can load another."""
+
+
+class Device(Record, frozen=True):
+    """A character device."""
+
+    path: str
+    major: int
+    minor: int
+
+
+class Instance(Place, frozen=True):
+    devices: tuple[Device, ...] = ()  # what a container needs to use it; empty while it has no compute instance
+
+
+class Mode(Enum):
+    ON = auto()
+    OFF = auto()
+    NEEDS_RESET = auto()
+    UNSUPPORTED = auto()
+    UNREADABLE = auto()
+    LOST = auto()
+
+
+class Card(Record, frozen=True):
+    uuid: str
+    index: int
+    model: Model  # its profiles are known only while MIG is on
+    mode: Mode
+    instances: tuple[Instance, ...] = ()
+    error: str = ""
+
+
+class Hardware(Protocol):
+    def opened(self) -> AbstractContextManager[None]:
+        """The other calls work only inside. An open NVML keeps the driver from being unloaded."""
+
+    def cards(self) -> list[Card]: ...
+
+    def enable_mig(self, gpu: str) -> None:
+        """Refuses while the GPU runs a process."""
+
+    def create(self, place: Place) -> None:
+        """Makes a GPU instance and a compute instance that fills it, or neither."""
+
+    def destroy(self, place: Place) -> None: ...

@@ -1,0 +1,168 @@
+"""Real GPUs, through nvidia-ml-py. Models, profiles and placements all come from NVML's answers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_uint
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pynvml as nvml
+
+from gresgate.core.gpu_node import Model, Place, Profile
+from gresgate.core.profiles import from_nvidia
+from gresgate.nvml.api import Card, DriverReplaced, HardwareError, Instance, Mode
+from gresgate.nvml.devices import DeviceTable
+
+_MAX_PROFILE_INDEX = 64  # a driver may know more than this nvidia-ml-py does
+
+
+class Nvml:
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with _failing_as("cannot open NVML"):
+            nvml.nvmlInit()
+        try:
+            yield
+        finally:
+            with suppress(nvml.NVMLError):
+                nvml.nvmlShutdown()
+
+    def cards(self) -> list[Card]:
+        cards = []
+        with _failing_as("cannot list the GPUs"):
+            for index in range(nvml.nvmlDeviceGetCount()):
+                with suppress(nvml.NVMLError_GpuIsLost):  # it cannot even be named, so it counts as missing
+                    cards.append(self._card(index))
+        return cards
+
+    def enable_mig(self, gpu: str) -> None:
+        with _failing_as("cannot turn MIG on"):
+            handle = nvml.nvmlDeviceGetHandleByUUID(gpu)
+            if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                raise HardwareError("cannot turn MIG on: the GPU runs a process")
+            # How the activation went is returned, not raised.
+            if (status := nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)) != nvml.NVML_SUCCESS:
+                raise nvml.NVMLError(status)
+
+    def create(self, place: Place) -> None:
+        with _failing_as(f"cannot create {place.profile}"):
+            handle = nvml.nvmlDeviceGetHandleByUUID(place.gpu)
+            profile = _profile_named(handle, place.profile)
+            placement = nvml.c_nvmlGpuInstancePlacement_t(place.start, place.size)
+            instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile.id, byref(placement))
+            try:
+                widest = max(_compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None)
+                if widest is None:
+                    raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+                nvml.nvmlGpuInstanceCreateComputeInstance(instance, widest.id)
+            except nvml.NVMLError:
+                nvml.nvmlGpuInstanceDestroy(instance)
+                raise
+
+    def destroy(self, place: Place) -> None:
+        with _failing_as(f"cannot destroy {place.profile}"):
+            handle = nvml.nvmlDeviceGetHandleByUUID(place.gpu)
+            for instance in _gpu_instances(handle, _profile_named(handle, place.profile)):
+                if nvml.nvmlGpuInstanceGetInfo(instance).placement.start == place.start:
+                    for compute in _compute_instances(instance):
+                        nvml.nvmlComputeInstanceDestroy(compute)
+                    nvml.nvmlGpuInstanceDestroy(instance)
+
+    def _card(self, index: int) -> Card:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, model = nvml.nvmlDeviceGetUUID(handle), Model(nvml.nvmlDeviceGetName(handle))
+        try:
+            if (mode := _mode(handle)) is not Mode.ON:
+                return Card(uuid, index, model, mode)
+            profiles = _profiles(handle)
+            instances = tuple(self._instances(handle, uuid, profiles))
+            return Card(uuid, index, Model(model.name, tuple(_describe(handle, p) for p in profiles)), mode, instances)
+        except (nvml.NVMLError, HardwareError) as error:
+            lost = isinstance(error, nvml.NVMLError_GpuIsLost)
+            return Card(uuid, index, model, Mode.LOST if lost else Mode.UNREADABLE, error=str(error))
+
+    def _instances(self, handle: Any, uuid: str, profiles: list[Any]) -> Iterator[Instance]:
+        """Walks GPU instances, since one that has no compute instance has no MIG handle."""
+        minor, table = nvml.nvmlDeviceGetMinorNumber(handle), DeviceTable(self._proc)
+        for profile in profiles:
+            for instance in _gpu_instances(handle, profile):
+                info, computes = nvml.nvmlGpuInstanceGetInfo(instance), _compute_instances(instance)
+                compute_id = nvml.nvmlComputeInstanceGetInfo(computes[0]).id if computes else None
+                devices = () if compute_id is None else table.of_slice(minor, info.id, compute_id)
+                yield Instance(uuid, _name(profile), info.placement.start, info.placement.size, devices)
+
+
+@contextmanager
+def _failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except nvml.NVMLError_LibRmVersionMismatch as error:
+        raise DriverReplaced(str(error)) from None
+    except nvml.NVMLError as error:
+        raise HardwareError(f"{action}: {error}") from None
+
+
+def _mode(handle: Any) -> Mode:
+    try:
+        current, pending = nvml.nvmlDeviceGetMigMode(handle)
+    except nvml.NVMLError_NotSupported:
+        return Mode.UNSUPPORTED
+    if current == nvml.NVML_DEVICE_MIG_ENABLE:
+        return Mode.ON
+    return Mode.NEEDS_RESET if pending == nvml.NVML_DEVICE_MIG_ENABLE else Mode.OFF
+
+
+def _by_index(info_at: Callable[[int], Any]) -> list[Any]:
+    found = []
+    with suppress(nvml.NVMLError_InvalidArgument):  # past the driver's last index
+        for index in range(_MAX_PROFILE_INDEX):
+            with suppress(nvml.NVMLError_NotSupported):
+                found.append(info_at(index))
+    return found
+
+
+def _profiles(handle: Any) -> list[Any]:
+    return _by_index(partial(nvml.nvmlDeviceGetGpuInstanceProfileInfo, handle))
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    shared = nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    return _by_index(lambda index: nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, index, shared))
+
+
+def _name(profile: Any) -> str:
+    return from_nvidia(profile.name)
+
+
+def _profile_named(handle: Any, name: str) -> Any:
+    for profile in _profiles(handle):
+        if _name(profile) == name:
+            return profile
+    raise HardwareError(f"the GPU offers no profile {name}")
+
+
+def _describe(handle: Any, profile: Any) -> Profile:
+    count = c_uint()
+    nvml.nvmlDeviceGetGpuInstancePossiblePlacements(handle, profile.id, None, byref(count))
+    placements = _listed(nvml.nvmlDeviceGetGpuInstancePossiblePlacements, handle, profile.id, nvml.c_nvmlGpuInstancePlacement_t, count.value)
+    size = placements[0].size if placements else 0
+    return Profile(_name(profile), size, tuple(p.start for p in placements), profile.instanceCount, profile.ofaCount)
+
+
+def _gpu_instances(handle: Any, profile: Any) -> list[Any]:
+    return _listed(nvml.nvmlDeviceGetGpuInstances, handle, profile.id, nvml.c_nvmlGpuInstance_t, profile.instanceCount)
+
+
+def _compute_instances(instance: Any) -> list[Any]:
+    lister, kind = nvml.nvmlGpuInstanceGetComputeInstances, nvml.c_nvmlComputeInstance_t
+    return [c for p in _compute_profiles(instance) for c in _listed(lister, instance, p.id, kind, p.instanceCount)]
+
+
+def _listed(fill: Callable[..., object], parent: Any, profile_id: int, kind: Any, most: int) -> list[Any]:
+    items, count = (kind * most)(), c_uint(most)
+    fill(parent, profile_id, items, byref(count))
+    return list(items[: count.value])

@@ -1,0 +1,96 @@
+"""Wires the service together: three listeners, the caches, and the loops of whichever replica leads."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+
+import uvicorn
+from fastapi import APIRouter, FastAPI
+
+from gresgate.certs.keeper import CertificateKeeper
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.lease import Lease
+from gresgate.cluster.work import run_all
+from gresgate.config import Settings, SlurmSettings
+from gresgate.core.errors import Invalid
+from gresgate.extender.binder import Binder
+from gresgate.extender.chooser import Chooser
+from gresgate.extender.routes import extender_routes
+from gresgate.kube.client import Kube
+from gresgate.reconcilers.leader import lead
+from gresgate.slurm.api import Slurm
+from gresgate.slurm.rest import RestSlurm
+from gresgate.status.debug import debug_routes
+from gresgate.status.health import health_routes
+from gresgate.webhook.routes import webhook_routes
+
+_DRAIN_SECONDS = 5
+
+
+async def serve(settings: Settings, identity: str) -> None:
+    """Runs until cancelled, and then lets requests finish and hands the lease over."""
+    async with AsyncExitStack() as stack:
+        kube = await stack.enter_async_context(Kube(settings.kubeconfig))
+        slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        cluster = Cluster(kube)
+        chooser = Chooser(cluster.snapshot)
+        binder = Binder(cluster, chooser, slurm, settings.installation)
+        keeper = CertificateKeeper(kube, settings.namespace, settings.webhook)
+        health = health_routes(cluster.snapshot, {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set})
+        webhook, extender, status = settings.webhook, settings.extender, settings.status
+        listeners = (
+            # Debug routes take bearer tokens, so they are served over TLS alone.
+            _Listener(webhook.host, webhook.port, [webhook_routes(settings), debug_routes(cluster), health], keeper.context),
+            _Listener(extender.host, extender.port, [extender_routes(chooser, binder)]),
+            _Listener(status.host, status.port, [health]),
+        )
+        lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, settings))
+        await run_all(*listeners, cluster.snapshot, chooser, keeper, lease)
+
+
+def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
+    if settings is None:
+        return nullcontext()
+    if settings.backend == "rest":
+        return RestSlurm(settings)
+    try:
+        from gresgate.slurm.library import LibrarySlurm
+    except ImportError as error:
+        raise Invalid(f"slurm.backend is pyslurm, which does not import ({error}); install gresgate[pyslurm]") from None
+    return nullcontext(LibrarySlurm(settings))
+
+
+class _Listener(uvicorn.Server):
+    def __init__(self, host: str, port: int, routers: list[APIRouter], tls: ssl.SSLContext | None = None) -> None:
+        app = FastAPI(openapi_url=None)
+        for router in routers:
+            app.include_router(router)
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=120,  # longer than Go's clients keep a connection, so none is closed under a request
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
+        )
+        super().__init__(config)
+        try:
+            self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            raise Invalid(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+    async def run(self) -> None:  # type: ignore[override]
+        serving = asyncio.create_task(self.serve([self._socket]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            self.should_exit = True
+            await serving
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they belong to the process, not to one of its listeners

@@ -1,0 +1,1 @@
+"""What operators and probes can ask of a replica."""

@@ -1,0 +1,37 @@
+"""Health, readiness and metrics."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from gresgate import metrics
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.core.reasons import Reason
+
+
+def health_routes(snapshot: Snapshot, checks: Mapping[str, Callable[[], bool]]) -> APIRouter:
+    """Slurm is not among the checks: its outage must not take the webhook out of its Service."""
+    routes = APIRouter()
+
+    @routes.get("/healthz")
+    async def healthz() -> Response:
+        return PlainTextResponse("ok\n")  # a loop that fails ends the process, so one that answers is whole
+
+    @routes.get("/readyz")
+    async def readyz() -> Response:
+        if missing := [name for name, passes in checks.items() if not passes()]:
+            return PlainTextResponse(f"waiting for: {', '.join(missing)}\n", 503)
+        return PlainTextResponse("ok\n")
+
+    @routes.get("/metrics")
+    async def prometheus() -> Response:
+        if snapshot.is_synced:
+            waiting = Counter(pod.shown[0] for pod in snapshot.pods if pod.shown and pod.awaits_node)
+            for reason in Reason:
+                metrics.WAITING_PODS.labels(reason).set(waiting[reason])
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    return routes
