@@ -42,7 +42,9 @@ async def serve(settings: Settings, identity: str) -> None:
         webhook, extender, status = settings.webhook, settings.extender, settings.status
         listeners = (
             # Debug routes take bearer tokens, so they are served over TLS alone.
-            _Listener(webhook.host, webhook.port, [webhook_routes(settings), debug_routes(cluster), health], keeper.context),
+            _Listener(
+                webhook.host, webhook.port, [webhook_routes(settings), debug_routes(cluster), health], keeper.context
+            ),
             _Listener(extender.host, extender.port, [extender_routes(chooser, binder)]),
             _Listener(status.host, status.port, [health]),
         )

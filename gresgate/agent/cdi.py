@@ -42,7 +42,12 @@ class Specs:
 
     def common(self) -> Json | None:
         """What every spec starts from, or None if the toolkit has written nothing."""
-        paths = [p for folder in self._host.toolkit_cdi for p in sorted(folder.glob("*nvidia*")) if p.suffix in (".json", ".yaml")]
+        paths = [
+            p
+            for folder in self._host.toolkit_cdi
+            for p in sorted(folder.glob("*nvidia*"))
+            if p.suffix in (".json", ".yaml")
+        ]
         found = {}
         for path in reversed(paths):
             with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError):
@@ -66,7 +71,11 @@ class Specs:
 
 def _edits(slices: Sequence[Holding], container: str) -> Json:
     devices = dict.fromkeys(device for piece in slices if container in piece.containers for device in piece.devices)
-    return {"deviceNodes": [{"path": d.path, "type": "c", "major": d.major, "minor": d.minor, "fileMode": 0o666} for d in devices]}
+    return {
+        "deviceNodes": [
+            {"path": d.path, "type": "c", "major": d.major, "minor": d.minor, "fileMode": 0o666} for d in devices
+        ]
+    }
 
 
 @lru_cache(maxsize=8)
@@ -77,5 +86,8 @@ def _read_toolkit_spec(path: Path, _modified: int) -> tuple[str, Json]:
     nodes = {node["path"]: node for part in everywhere for node in part.get("deviceNodes") or ()}
     environment = [line for line in edits.get("env") or () if not line.startswith(f"{_VISIBLE_DEVICES}=")]
     version = max(_LEAST_VERSION, tuple(map(int, spec["cdiVersion"].split("."))))
-    ours = {"env": [*environment, f"{_VISIBLE_DEVICES}=void"], "deviceNodes": [nodes[p] for p in _CONTROL_DEVICES if p in nodes]}
+    ours = {
+        "env": [*environment, f"{_VISIBLE_DEVICES}=void"],
+        "deviceNodes": [nodes[p] for p in _CONTROL_DEVICES if p in nodes],
+    }
     return spec["kind"], {"cdiVersion": ".".join(map(str, version)), "containerEdits": edits | ours}

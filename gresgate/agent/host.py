@@ -50,7 +50,9 @@ class Host:
                 program = command_line.read_bytes().partition(b"\0")[0].rpartition(b"/")[2]
                 if program in _RIVALS:
                     rival, label = _RIVALS[program]
-                    return f"{rival} runs on the node; remove it: kubectl label node {node.name} {label}=false --overwrite"
+                    return (
+                        f"{rival} runs on the node; remove it: kubectl label node {node.name} {label}=false --overwrite"
+                    )
         return ""
 
     def _runtime_without_cdi(self, runtime: str) -> str:

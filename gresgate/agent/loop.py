@@ -51,6 +51,7 @@ class Agent:
             finally:
                 loops.cancel()
                 await asyncio.wait([loops])
+                await self._turn.acquire()  # a pass must not outlive its agent
 
     async def prepare(self, claim: Claim) -> Prepared:
         answer: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
@@ -79,7 +80,9 @@ class Agent:
             return None  # what is allotted is unknown, so nothing is destroyed
         asked = dict(self._preparing)
         try:
-            status, prepared = await self._off_the_loop(lambda: self._carver.reconcile(record.spec, node, asked.values()))
+            status, prepared = await self._off_the_loop(
+                lambda: self._carver.reconcile(record.spec, node, asked.values())
+            )
         except DriverReplaced as error:
             self._replaced.set_exception(error)
             return None

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gresgate.agent.loop import Agent
 from gresgate.agent.carver import Carver
 from gresgate.agent.host import Host
+from gresgate.agent.loop import Agent
 from gresgate.agent.plugin import serving
 from gresgate.kube.client import Kube
 from gresgate.nvml.api import Hardware

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from gresgate.agent import protocol
-from gresgate.agent.loop import Agent, NotPrepared
 from gresgate.agent.holdings import Claim
+from gresgate.agent.loop import Agent, NotPrepared
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 
@@ -63,7 +63,9 @@ class _Plugin:
 
     async def describe(self, _: protocol.Empty) -> protocol.PluginInfo:
         versions = ["v1.DRAPlugin"]
-        return protocol.PluginInfo(type="DRAPlugin", name=names.DRIVER, endpoint=str(self._socket), supported_versions=versions)
+        return protocol.PluginInfo(
+            type="DRAPlugin", name=names.DRIVER, endpoint=str(self._socket), supported_versions=versions
+        )
 
     async def registered(self, status: protocol.RegistrationStatus) -> protocol.Empty:
         if status.plugin_registered:

@@ -15,7 +15,7 @@ from gresgate.certs.renewal import BUNDLE, CERTIFICATE, KEY, Files, renewed
 from gresgate.cluster.cache import Cache
 from gresgate.cluster.work import Work, run_all
 from gresgate.config import WebhookSettings
-from gresgate.core.records import Resource, Record
+from gresgate.core.records import Record, Resource
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import KubeError

@@ -23,15 +23,23 @@ def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetim
     if files.get(CERTIFICATE) and not files.get(AUTHORITY_KEY):
         return files
     authority, leaf = _load(files, BUNDLE, AUTHORITY_KEY), _load(files, CERTIFICATE, KEY)
-    trusted = [ca for ca in x509.load_pem_x509_certificates(files[BUNDLE]) if ca.not_valid_after_utc > now] if authority else []
+    trusted = (
+        [ca for ca in x509.load_pem_x509_certificates(files[BUNDLE]) if ca.not_valid_after_utc > now]
+        if authority
+        else []
+    )
     if authority is None or _is_due(authority.certificate, now):
         authority = new_authority(now)
         trusted.insert(0, authority.certificate)
     bundle = pem(*trusted)
     issued = authority.certificate.not_valid_before_utc + CLOCK_SKEW
     established = published == bundle and now - issued >= OVERLAP
-    if leaf is None or not _serves(leaf.certificate, hosts, trusted, now) or (
-        established and (_is_due(leaf.certificate, now) or leaf.certificate.issuer != authority.certificate.subject)
+    if (
+        leaf is None
+        or not _serves(leaf.certificate, hosts, trusted, now)
+        or (
+            established and (_is_due(leaf.certificate, now) or leaf.certificate.issuer != authority.certificate.subject)
+        )
     ):
         leaf = new_leaf(authority, hosts, now)
     return {BUNDLE: bundle, AUTHORITY_KEY: authority.key_pem, CERTIFICATE: pem(leaf.certificate), KEY: leaf.key_pem}

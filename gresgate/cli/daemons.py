@@ -12,8 +12,12 @@ from gresgate.cli.running import reporting, run_daemon
 
 def serve(
     config: Annotated[Path | None, typer.Option(help="YAML or JSON. GRESGATE__SECTION__KEY overrides a key.")] = None,
-    identity: Annotated[str, typer.Option(help="This replica's name in the leader lease.", show_default="the host name")] = "",
-    check: Annotated[bool, typer.Option("--check", help="Print the configuration as it is understood, and exit.")] = False,
+    identity: Annotated[
+        str, typer.Option(help="This replica's name in the leader lease.", show_default="the host name")
+    ] = "",
+    check: Annotated[
+        bool, typer.Option("--check", help="Print the configuration as it is understood, and exit.")
+    ] = False,
 ) -> None:
     """Run the webhook, the scheduler extender, the gate and the reconcilers."""
     from gresgate.config import load_settings

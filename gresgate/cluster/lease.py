@@ -23,7 +23,9 @@ _DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2  # seconds, as in client-go
 class Lease:
     """`identity` should outlast the process, like a pod's name, so that a restarted leader goes on at once."""
 
-    def __init__(self, kube: Kube, namespace: str, identity: str, lead: Callable[[], Coroutine[None, None, None]]) -> None:
+    def __init__(
+        self, kube: Kube, namespace: str, identity: str, lead: Callable[[], Coroutine[None, None, None]]
+    ) -> None:
         self._kube = kube
         self._leases = paths.namespaced("coordination.k8s.io/v1", namespace, "leases")
         self._identity = identity
@@ -61,7 +63,9 @@ class Lease:
         try:
             lease = await self._kube.find(paths.named(self._leases, _NAME), Json)
             if lease is None:
-                self._observe(await self._kube.create(self._leases, self._held_by(self._identity, {"name": _NAME}), Json))
+                self._observe(
+                    await self._kube.create(self._leases, self._held_by(self._identity, {"name": _NAME}), Json)
+                )
                 return True
             self._observe(lease)
             # Timed on our own clock from when we saw it change, since the holder's clock may differ.

@@ -24,7 +24,9 @@ class Snapshot:
     def __init__(self, kube: Kube, now: Callable[[], float] = time.time) -> None:
         self.now = now
         # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
-        self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"})
+        self.pods = Cache(
+            kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"}
+        )
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)

@@ -8,7 +8,9 @@ from gresgate.core.pod import Pod
 from gresgate.core.room import Room
 
 
-def reserve(overdue: Iterable[Pod], rooms: Mapping[str, Room], kept: Mapping[str, Reservation]) -> dict[str, Reservation]:
+def reserve(
+    overdue: Iterable[Pod], rooms: Mapping[str, Room], kept: Mapping[str, Reservation]
+) -> dict[str, Reservation]:
     """Among pods that compete for a node only the first reserves, which bounds the capacity that stands idle."""
     reservations = dict(kept)
     for pod in overdue:

@@ -55,7 +55,9 @@ class Nvml:
             placement = nvml.c_nvmlGpuInstancePlacement_t(place.start, place.size)
             instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile.id, byref(placement))
             try:
-                widest = max(_compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None)
+                widest = max(
+                    _compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None
+                )
                 if widest is None:
                     raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
                 nvml.nvmlGpuInstanceCreateComputeInstance(instance, widest.id)
@@ -148,7 +150,13 @@ def _profile_named(handle: Any, name: str) -> Any:
 def _describe(handle: Any, profile: Any) -> Profile:
     count = c_uint()
     nvml.nvmlDeviceGetGpuInstancePossiblePlacements(handle, profile.id, None, byref(count))
-    placements = _listed(nvml.nvmlDeviceGetGpuInstancePossiblePlacements, handle, profile.id, nvml.c_nvmlGpuInstancePlacement_t, count.value)
+    placements = _listed(
+        nvml.nvmlDeviceGetGpuInstancePossiblePlacements,
+        handle,
+        profile.id,
+        nvml.c_nvmlGpuInstancePlacement_t,
+        count.value,
+    )
     size = placements[0].size if placements else 0
     return Profile(_name(profile), size, tuple(p.start for p in placements), profile.instanceCount, profile.ofaCount)
 

@@ -3,7 +3,6 @@
 A pass decides for the whole queue without awaiting. The writes that follow from it run side by side.
 """
 
-
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.work import Work, run_all
 from gresgate.config import MigSettings

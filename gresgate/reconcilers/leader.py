@@ -20,7 +20,9 @@ from gresgate.slurm.api import Slurm
 
 async def lead(cluster: Cluster, api: Slurm | None, settings: Settings) -> None:
     await cluster.snapshot.synced()
-    slurm = SlurmCluster(api, cluster.snapshot, settings.slurm, settings.installation) if api and settings.slurm else None
+    slurm = (
+        SlurmCluster(api, cluster.snapshot, settings.slurm, settings.installation) if api and settings.slurm else None
+    )
     inventory = Inventory()
     loops: list[Loop] = [
         Gate(cluster, settings.mig),

@@ -79,15 +79,21 @@ class RestSlurm:
     async def submit(self, spec: JobSpec) -> int:
         if spec.external:
             await self._require(_FIRST_WITH_EXTERNAL_JOBS, "A job on external nodes")
-        return (await self._call("submit", "POST", "job/submit", wire.Submitted, wire.submission(spec), spec.user)).job_id
+        return (
+            await self._call("submit", "POST", "job/submit", wire.Submitted, wire.submission(spec), spec.user)
+        ).job_id
 
     async def exclude(self, job: Job, nodes: Collection[str]) -> None:
-        await self._call("exclude", "POST", f"job/{job.id}", wire.Reply, {"excluded_nodes": sorted(nodes) or ""}, job.user)
+        await self._call(
+            "exclude", "POST", f"job/{job.id}", wire.Reply, {"excluded_nodes": sorted(nodes) or ""}, job.user
+        )
 
     async def cancel(self, job: Job) -> None:
         if job.phase is Phase.RUNNING:
             with suppress(Refused):  # an external job has no script to tell
-                await self._call("signal", "DELETE", f"job/{job.id}?signal=SIGUSR1&flags=BATCH_JOB", wire.Reply, user=job.user)
+                await self._call(
+                    "signal", "DELETE", f"job/{job.id}?signal=SIGUSR1&flags=BATCH_JOB", wire.Reply, user=job.user
+                )
         try:
             await self._call("cancel", "DELETE", f"job/{job.id}", wire.Reply, user=job.user)
         except _Refusal as refusal:
@@ -149,7 +155,9 @@ class RestSlurm:
             headers["X-SLURM-USER-NAME"] = user
         url = f"{self._settings.url}/slurm/{path}"
         try:
-            async with self._session.request(method, url, json=body, headers=headers, allow_redirects=False) as response:
+            async with self._session.request(
+                method, url, json=body, headers=headers, allow_redirects=False
+            ) as response:
                 content = bytearray()
                 async for chunk in response.content.iter_any():
                     content += chunk

@@ -43,7 +43,9 @@ async def _authorize(kube: Kube, request: Request) -> None:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     identity: Json = {}
     if scheme.lower() == "bearer" and token.strip():
-        review = await kube.create("/apis/authentication.k8s.io/v1/tokenreviews", {"spec": {"token": token.strip()}}, Json)
+        review = await kube.create(
+            "/apis/authentication.k8s.io/v1/tokenreviews", {"spec": {"token": token.strip()}}, Json
+        )
         identity = review["status"]
     if not identity.get("authenticated"):
         raise HTTPException(401, "give a Kubernetes token as a bearer token", {"WWW-Authenticate": "Bearer"})

@@ -50,7 +50,9 @@ def _drop(parent: Json, key: str, name: str) -> None:
 
 def _require_node(spec: Json, node: str) -> None:
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    terms = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {}).setdefault("nodeSelectorTerms", [])
+    terms = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {}).setdefault(
+        "nodeSelectorTerms", []
+    )
     if not terms:
         terms.append({})
     for term in terms:

@@ -50,7 +50,9 @@ def _answer(asked: _Request, settings: Settings) -> Json:
     if asked.operation != "CREATE":
         return {"allowed": True}
     try:
-        needs = needs_of(msgspec.convert(asked.object, PodManifest), asked.namespace, asked.user_info.username, settings)
+        needs = needs_of(
+            msgspec.convert(asked.object, PodManifest), asked.namespace, asked.user_info.username, settings
+        )
         pod = asked.object or {}
         # A pod has no UID yet, and may have no name, so its claim's name is random.
         patch = jsonpatch.make_patch(pod, mutated(pod, needs, names.CLAIM_PREFIX + secrets.token_hex(10))).patch

@@ -41,7 +41,9 @@ class Grants:
             job = await board.read(job_id, waiting[0].ticket.user if waiting[0].ticket else None)
         if lost := [pod for pod in waiting if is_over(job, pod, installation)]:
             ours = isinstance(job, Job) and job.belongs_to(lost[0], installation)
-            await self._give_back(lost, f"Slurm job {job_id} is {job.state if ours and isinstance(job, Job) else 'gone'}")
+            await self._give_back(
+                lost, f"Slurm job {job_id} is {job.state if ours and isinstance(job, Job) else 'gone'}"
+            )
         elif isinstance(job, Unknown):
             await self._show(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
         elif isinstance(job, Job) and nodes is None:
@@ -64,7 +66,12 @@ class Grants:
         excluded = (nodes.slurm_nodes.keys() - offer.possible) | (job.excluded & (offer.possible - offer.preferred))
         if excluded != job.excluded and len(offer.possible) >= ticket.seats:
             fresh = await self._slurm.board.read(job.id)
-            if isinstance(fresh, Job) and fresh.tag == job.tag and "PENDING" in fresh.states and fresh.excluded != excluded:
+            if (
+                isinstance(fresh, Job)
+                and fresh.tag == job.tag
+                and "PENDING" in fresh.states
+                and fresh.excluded != excluded
+            ):
                 await self._slurm.api.exclude(fresh, excluded)
 
     async def _grant(self, job: Job, members: Sequence[Pod], nodes: NodeMap) -> float | None:
@@ -84,7 +91,9 @@ class Grants:
             return _RECHECK_SECONDS
         for pod in waiting:
             if not pod.granted_node:
-                await self._cluster.pods.mark(pod, annotations={names.GRANTED_NODE: nodes.nodes[job.node_for(pod) or ""].name})
+                await self._cluster.pods.mark(
+                    pod, annotations={names.GRANTED_NODE: nodes.nodes[job.node_for(pod) or ""].name}
+                )
         return left
 
     async def _abandon(self, job: Job, members: Sequence[Pod], why: str, avoid: Sequence[str]) -> None:

@@ -42,7 +42,11 @@ class Leaks:
             terminating = any(pod.kill_time is not None for pod in cached)
             return min(wait, _TERMINATING_RECHECK_SECONDS) if terminating else None
         job = None if tag.owner.uid in board.submitting else await board.read(job_id, seen.user)
-        if not isinstance(job, Job) or self._tag_if_ours(job) != tag or self._held_for(job, await self._live_pods(job_id, tag)) > 0:
+        if (
+            not isinstance(job, Job)
+            or self._tag_if_ours(job) != tag
+            or self._held_for(job, await self._live_pods(job_id, tag)) > 0
+        ):
             return self._slurm.settings.poll_seconds
         await self._slurm.api.cancel(job)
         log.info("cancelled Slurm job %d of pod %s", job.id, tag.owner)

@@ -78,7 +78,9 @@ class Orphans:
         if (wait := job.end_time - self._slurm.settings.warn_seconds - self._cluster.snapshot.now()) > 0:
             return wait
         end = datetime.fromtimestamp(job.end_time, UTC)
-        message = f"Slurm job {job.id} reaches its time limit at {end:%Y-%m-%d %H:%M:%S} UTC, and the pod is then deleted"
+        message = (
+            f"Slurm job {job.id} reaches its time limit at {end:%Y-%m-%d %H:%M:%S} UTC, and the pod is then deleted"
+        )
         await self._cluster.pods.tell(pod, Verdict(Reason.TIME_LIMIT_NEAR, message))
         self._warned[pod.key] = job.end_time
         return None

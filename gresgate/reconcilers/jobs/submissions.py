@@ -5,7 +5,6 @@ Pods are first sorted into parties. A party is a gang, or one pod alone, and is 
 
 from dataclasses import dataclass, field
 
-
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work, run_all
 from gresgate.core.errors import Invalid

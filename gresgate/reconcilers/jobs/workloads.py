@@ -51,7 +51,9 @@ class Workloads:
         owners: list[Json] = []
         link = pod.controller
         while link and len(owners) < _MAX_OWNERS:
-            owner = self._recent.get(link.uid) or await self._read(link.api_version, link.kind, pod.ref.namespace, link.name)
+            owner = self._recent.get(link.uid) or await self._read(
+                link.api_version, link.kind, pod.ref.namespace, link.name
+            )
             if owner is None or owner["metadata"]["uid"] != link.uid:
                 break
             if self._recent.setdefault(link.uid, owner) is owner:
@@ -62,6 +64,8 @@ class Workloads:
 
     async def _read(self, api_version: str, kind: str, namespace: str, name: str) -> Json | None:
         try:
-            return await self._kube.find(paths.named(paths.namespaced(api_version, namespace, paths.plural(kind)), name), Json)
+            return await self._kube.find(
+                paths.named(paths.namespaced(api_version, namespace, paths.plural(kind)), name), Json
+            )
         except (Denied, NotServed):
             return None

@@ -30,7 +30,9 @@ def _claim(pod: Pod, requests: list[str]) -> Json:
             # Kubernetes' own, which it also removes. Without it a deleted claim stops the pod from restarting.
             "finalizers": ["resource.kubernetes.io/delete-protection"],
         },
-        "spec": {"devices": {"requests": [{"name": r, "exactly": {"deviceClassName": names.DRIVER}} for r in requests]}},
+        "spec": {
+            "devices": {"requests": [{"name": r, "exactly": {"deviceClassName": names.DRIVER}} for r in requests]}
+        },
     }
 
 

@@ -38,7 +38,9 @@ class NodeRecords:
         snapshot, ledger = self._cluster.snapshot, self._cluster.ledger
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
         pool = node and pool_of(node, snapshot.pools)
-        wanted = GpuNodeSpec(pool.key, pool.spec.mig == "Dynamic", self._in_slurm(name, record)) if pool else GpuNodeSpec()
+        wanted = (
+            GpuNodeSpec(pool.key, pool.spec.mig == "Dynamic", self._in_slurm(name, record)) if pool else GpuNodeSpec()
+        )
         if record is None:
             if pool:
                 await ledger.open(name, wanted)
@@ -59,7 +61,10 @@ class NodeRecords:
     async def _remove_stale_resources(self, node: Node) -> None:
         """A removed device plugin leaves its names at zero, and the kubelet fails every pod that asks for one."""
         if stale := dict.fromkeys(name for name, count in node.advertised_slices.items() if not count):
-            patch = {"metadata": {"resourceVersion": str(node.version)}, "status": {"capacity": stale, "allocatable": stale}}
+            patch = {
+                "metadata": {"resourceVersion": str(node.version)},
+                "status": {"capacity": stale, "allocatable": stale},
+            }
             await self._cluster.kube.patch(paths.named(paths.NODES, node.name) + "/status", patch, Json)
 
 

@@ -39,4 +39,6 @@ class Reservations:
         changed = [rooms[name].record for name in stored | wanted if stored.get(name) != wanted.get(name)]
         for record in changed:
             await self._cluster.ledger.swap(record, reservation=wanted.get(record.key))
-        return min((pod.created - overdue_before for pod in self._blocked if pod.created > overdue_before), default=None)
+        return min(
+            (pod.created - overdue_before for pod in self._blocked if pod.created > overdue_before), default=None
+        )

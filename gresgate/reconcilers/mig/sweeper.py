@@ -49,7 +49,9 @@ class Sweeper:
         left = {ref: seen[attempt] + _BIND_SECONDS - now for ref, attempt in doubtful.items()}
         dead = [ref for ref in doubtful if await self._is_dead(ref, node, overdue=left[ref] <= 0)]
         if dead:
-            await self._cluster.ledger.swap(record, allocations=[a for a in record.spec.allocations if a.pod not in dead])
+            await self._cluster.ledger.swap(
+                record, allocations=[a for a in record.spec.allocations if a.pod not in dead]
+            )
         return min((max(seconds, 1) for ref, seconds in left.items() if ref not in dead), default=None)
 
     async def _is_dead(self, ref: PodRef, node: str, overdue: bool) -> bool:

@@ -1,0 +1,140 @@
+"""The commands of the lab and the demo."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from gresgate.cli.running import Format, Output, reporting
+from gresgate.core.errors import Invalid
+from gresgate.lab.errors import LabError
+
+if TYPE_CHECKING:
+    from gresgate.lab.lab import Lab
+
+app = typer.Typer(help="A cluster on this machine, to try gresgate in.", no_args_is_help=True)
+
+_EXTRA = ("httpx", "psutil", "rattler")
+
+
+class SlurmKind(StrEnum):
+    REAL = "real"
+    SIM = "sim"
+
+
+Folder = Annotated[Path, typer.Option("--dir", envvar="GRESGATE_LAB", help="The lab's folder.")]
+Slurm = Annotated[SlurmKind | None, typer.Option(help="Real daemons need root.", show_default="real where it can run")]
+Part = Annotated[str, typer.Argument(help="gresgate, slurmctld or slurmrestd")]
+
+
+@contextmanager
+def in_lab() -> Iterator[None]:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # so that they clean up as Ctrl-C does
+    with reporting(LabError):
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            if error.name not in _EXTRA:
+                raise
+            raise Invalid("the lab needs its extra: pip install 'gresgate[lab]'") from None
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator["Lab"]:
+    with in_lab():
+        from gresgate.lab.lab import Lab
+
+        yield Lab.at(folder)
+
+
+def _slurm_to_use(asked: SlurmKind | None) -> Literal["real", "sim"]:
+    from gresgate.lab.slurm.programs import why_no_real_slurm
+
+    if asked is None and (why := why_no_real_slurm()):
+        typer.echo(f"Slurm is simulated, for the real one cannot run here: {why}.", err=True)
+        return "sim"
+    return "sim" if asked is SlurmKind.SIM else "real"
+
+
+@app.command()
+def up(
+    folder: Folder,
+    mig_nodes: Annotated[int, typer.Option(min=0, max=5000, help="Carved nodes: mig-0...")] = 1,
+    slurm_nodes: Annotated[int, typer.Option(min=0, max=2000, help="Slurm's nodes with whole GPUs: hpc-0...")] = 1,
+    slurm_mig_nodes: Annotated[int, typer.Option(min=0, max=2000, help="Slurm's carved nodes: hpc-mig-0...")] = 0,
+    gpus: Annotated[int, typer.Option(min=1, max=16, help="GPUs a node.")] = 1,
+    gpu_model: Annotated[str, typer.Option(help="h100-80gb, a100-40gb, a100-80gb, a30, h200, b200...")] = "h100-80gb",
+    slurm: Slurm = None,
+    replicas: Annotated[int, typer.Option(min=1, max=9, help="Replicas of gresgate.")] = 1,
+) -> None:
+    """Start a lab in the background, and return when it is ready."""
+    with in_lab():
+        import shlex
+
+        from gresgate.lab import startup
+        from gresgate.lab.plan import Shape
+
+        shape = Shape(
+            mig_nodes,
+            slurm_nodes,
+            slurm_mig_nodes,
+            gpus=gpus,
+            gpu_model=gpu_model,
+            slurm=_slurm_to_use(slurm),
+            replicas=replicas,
+        )
+        lab = startup.up(folder, shape, lambda step: typer.echo(step, err=True))
+        typer.echo(f"The lab is up. To use it:\n  . {shlex.quote(str(lab.plan.home / 'env'))}")
+
+
+@app.command()
+def down(folder: Folder) -> None:
+    """End everything. The logs stay."""
+    with _opened(folder) as lab:
+        lab.down()
+
+
+@app.command()
+def reboot(node: str, folder: Folder) -> None:
+    """Crash a node, and boot it with a new boot id and no slices."""
+    with _opened(folder) as lab:
+        lab.reboot(node)
+
+
+@app.command()
+def stop(part: Part, folder: Folder) -> None:
+    """Kill a part of the lab."""
+    with _opened(folder) as lab:
+        lab.stop(part)
+
+
+@app.command()
+def start(
+    part: Part, folder: Folder, wipe: Annotated[bool, typer.Option("--wipe", help="Lose slurmctld's state.")] = False
+) -> None:
+    """Start a part that was stopped."""
+    with _opened(folder) as lab:
+        lab.start(part, wipe)
+
+
+@app.command()
+def gpus(node: str, folder: Folder, output: Output = Format.TEXT) -> None:
+    """Show the slices that a node's emulated GPUs hold."""
+    with _opened(folder) as lab:
+        slices = lab.gpus(node)
+    rows = [f"{s['gpu']:<5}{s['profile']:<14}{s['start']:<7}{s['size']}" for s in slices]
+    typer.echo(json.dumps(slices) if output is Format.JSON else "\n".join(["GPU  PROFILE       START  SIZE", *rows]))
+
+
+def demo(slurm: Slurm = None) -> None:
+    """Start a lab, show what gresgate does in it, and clean up."""
+    with in_lab():
+        from gresgate.lab.demo import run_demo
+
+        run_demo(_slurm_to_use(slurm))

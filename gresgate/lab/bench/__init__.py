@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares its contenders within one run."""

@@ -1,0 +1,101 @@
+"""A real etcd, API server, controller manager and default scheduler, on loopback and with RBAC on."""
+
+import json
+import secrets
+from base64 import b64encode
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from gresgate.certs.issuing import new_authority, new_leaf, pem
+from gresgate.lab.api import Api, write_private
+from gresgate.lab.plan import Plan
+from gresgate.lab.processes import Processes
+from gresgate.lab.tools import tool
+
+PORTS = ("etcd", "etcd-peer", "apiserver")
+# No node lifecycle controller: played nodes send no heartbeats.
+_CONTROLLERS = (
+    "serviceaccount,namespace,garbagecollector,resourcequota,job,replicaset,deployment,statefulset,daemonset,podgc,"
+    "clusterrole-aggregation,resourceclaim-controller"
+)
+_USERS = {
+    "admin": "admin,system:masters",
+    "system:kube-controller-manager": "controllers,system:masters",
+    "system:kube-scheduler": "scheduler,lab",
+}
+
+
+def start_api_server(plan: Plan, processes: Processes) -> None:
+    """Returns before it is ready."""
+    folder = plan.home / "control-plane"
+    folder.mkdir(0o700)
+    _write_credentials(plan)
+    client, peer = (f"http://127.0.0.1:{plan.ports[name]}" for name in ("etcd", "etcd-peer"))
+    etcd = {
+        "data-dir": folder / "etcd",
+        **dict.fromkeys(("listen-client-urls", "advertise-client-urls"), client),
+        **dict.fromkeys(("listen-peer-urls", "initial-advertise-peer-urls"), peer),
+        "initial-cluster": f"default={peer}",
+        "unsafe-no-fsync": "true",
+        "experimental-watch-progress-notify-interval": "1s",  # or a watch with no version times out
+    }
+    api_server = {
+        "etcd-servers": client,
+        **dict.fromkeys(("bind-address", "advertise-address"), "127.0.0.1"),
+        "secure-port": plan.ports["apiserver"],
+        "endpoint-reconciler-type": "none",
+        "tls-cert-file": folder / "tls.crt",
+        "tls-private-key-file": folder / "tls.key",
+        "token-auth-file": folder / "tokens.csv",
+        "authorization-mode": "Node,RBAC",
+        "allow-privileged": "true",
+        "service-cluster-ip-range": "10.96.0.0/24",
+        "service-account-issuer": "lab",
+        **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), folder / "accounts.key"),
+        "disable-admission-plugins": "TaintNodesByCondition",
+    }
+    processes.launch("etcd", [tool("etcd"), *_flags(etcd)])
+    processes.launch("apiserver", [tool("kube-apiserver"), *_flags(api_server)])
+
+
+def start_controllers(plan: Plan, processes: Processes, api: Api) -> None:
+    folder = plan.home / "control-plane"
+    processes.wait_for("apiserver", lambda: api.answers("/readyz"))
+    shared = {"secure-port": 0, "leader-elect": "false", "kube-api-qps": 500, "kube-api-burst": 1000}
+    controllers = {
+        "kubeconfig": folder / "system:kube-controller-manager",
+        "controllers": _CONTROLLERS,
+        "flex-volume-plugin-dir": folder / "flex",
+    }
+    scheduler = {"kubeconfig": folder / "system:kube-scheduler"}
+    processes.launch("controller-manager", [tool("kube-controller-manager"), *_flags(shared | controllers)])
+    processes.launch("default-scheduler", [tool("kube-scheduler"), *_flags(shared | scheduler)])
+
+
+def _write_credentials(plan: Plan) -> None:
+    folder, now = plan.home / "control-plane", datetime.now(UTC)
+    authority = new_authority(now)
+    serving = new_leaf(authority, ["127.0.0.1"], now)
+    write_private(folder / "tls.crt", pem(serving.certificate))
+    write_private(folder / "tls.key", serving.key_pem)
+    write_private(folder / "accounts.key", new_authority(now).key_pem)
+    tokens = {user: secrets.token_hex(16) for user in _USERS}
+    write_private(folder / "tokens.csv", "".join(f"{tokens[user]},{user},{rest}\n" for user, rest in _USERS.items()))
+    cluster = {
+        "server": f"https://127.0.0.1:{plan.ports['apiserver']}",
+        "certificate-authority-data": b64encode(pem(authority.certificate)).decode(),
+    }
+    for user, token in tokens.items():
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "lab", "user": {"token": token}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        }
+        write_private(plan.kubeconfig if user == "admin" else folder / user, json.dumps(config))
+
+
+def _flags(values: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items()]

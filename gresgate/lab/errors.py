@@ -1,0 +1,2 @@
+class LabError(Exception):
+    """Something in the lab did not start, or did not happen. The message says what, and where to look."""

@@ -1,0 +1,103 @@
+"""Installs gresgate from the rendered chart.
+
+The lab has no container runtime, so the chart's workloads are only validated. Their programs run as processes, with
+the chart's own configuration, under the chart's own service account.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import yaml
+
+from gresgate.core import names
+from gresgate.kube import paths
+from gresgate.kube.client import Json
+from gresgate.lab.api import Api
+from gresgate.lab.plan import KILL_WAIT_SECONDS, NAMESPACE, POOL_LABEL, SLURM_USER, TENANT_USER, Plan, Shape
+from gresgate.lab.processes import Processes, output_of
+from gresgate.lab.tools import KUBERNETES, tool
+
+_PACKAGED = Path(__file__).with_name("chart")
+CHART = _PACKAGED if _PACKAGED.exists() else Path(__file__).parents[2] / "deploy/chart"
+_LISTENERS = ("webhook", "extender", "status")
+
+
+def ports_for(shape: Shape) -> list[str]:
+    return ["balancer", *(f"{listener}-{n}" for n in range(shape.replicas) for listener in _LISTENERS)]
+
+
+def render(*values: Path) -> list[Json]:
+    options = (
+        "--namespace",
+        NAMESPACE,
+        "--include-crds",
+        "--kube-version",
+        KUBERNETES,
+        *(f"--values={v}" for v in values),
+    )
+    return list(filter(None, yaml.safe_load_all(output_of(tool("helm"), "template", "gresgate", CHART, *options))))
+
+
+def install(plan: Plan, api: Api) -> None:
+    files = {"lab-values.json": _values(plan), "extra-values.json": plan.shape.values}
+    for name, values in files.items():
+        (plan.home / name).write_text(json.dumps(values))
+    objects = render(*(plan.home / name for name in files))
+    workloads = [item for item in objects if item["kind"] in ("Deployment", "DaemonSet")]
+    api.create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
+    for namespace in ("mig", "hpc"):
+        api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
+    _apply(plan, [item for item in objects if item not in workloads])
+    _apply(plan, workloads, "--dry-run=server")
+    for name, text in next(item for item in objects if item["kind"] == "ConfigMap")["data"].items():
+        (plan.home / name).write_text(text)
+
+
+def create_pool(api: Api) -> None:
+    spec = {"nodeSelector": {"matchLabels": {POOL_LABEL: "dynamic"}}, "mig": "Dynamic"}
+    kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuPool"}
+    api.create(paths.GPU_POOLS, {**kind, "metadata": {"name": "mig"}, "spec": spec})
+
+
+def start_replica(plan: Plan, processes: Processes, api: Api, number: int) -> None:
+    kubeconfig = api.write_kubeconfig(plan.home / f"gresgate-{number}.kubeconfig", api.token_for(NAMESPACE, "gresgate"))
+    overrides = {"GRESGATE__KUBECONFIG": str(kubeconfig)}
+    for listener in _LISTENERS:
+        overrides[f"GRESGATE__{listener.upper()}__HOST"] = "127.0.0.1"
+        overrides[f"GRESGATE__{listener.upper()}__PORT"] = str(plan.ports[f"{listener}-{number}"])
+    options = (f"--config={plan.home / 'gresgate.yaml'}", f"--identity=gresgate-{number}")
+    processes.launch(f"gresgate-{number}", [sys.executable, "-m", "gresgate", "serve", *options], overrides)
+
+    scheduler = yaml.safe_load((plan.home / "scheduler.yaml").read_text())
+    scheduler["clientConnection"]["kubeconfig"] = str(kubeconfig)
+    scheduler["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{plan.ports[f'extender-{number}']}"
+    config = plan.home / f"scheduler-{number}.yaml"
+    config.write_text(yaml.safe_dump(scheduler))
+    processes.launch(f"scheduler-{number}", [tool("kube-scheduler"), f"--config={config}", "--secure-port=0"])
+
+
+def _values(plan: Plan) -> Json:
+    port = plan.ports["balancer" if plan.shape.replicas > 1 else "webhook-0"]
+    slurm = {
+        "url": plan.slurm_url,
+        "tokenFile": str(plan.slurm_token),
+        "user": SLURM_USER,
+        "killWaitSeconds": KILL_WAIT_SECONDS,
+        "tenants": {"hpc": {"user": TENANT_USER}},
+    }
+    return {
+        "installation": "lab",
+        "image": "gresgate:lab",
+        "scheduler": {"image": "kube-scheduler:lab"},
+        "replicas": plan.shape.replicas,
+        "webhook": {"url": f"https://127.0.0.1:{port}/mutate"},
+        "slurm": slurm,
+    }
+
+
+def _apply(plan: Plan, objects: list[Json], *options: str) -> None:
+    connection = (f"--kubeconfig={plan.kubeconfig}", f"--cache-dir={plan.home / 'kubectl-cache'}")
+    output_of(
+        tool("kubectl"), *connection, "apply", "--server-side", "-f-", *options, stdin=yaml.safe_dump_all(objects)
+    )

@@ -1,0 +1,113 @@
+"""A lab that is up, and what can be done to it."""
+
+import shutil
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from gresgate.core.errors import Invalid, suggestion
+from gresgate.lab.api import Api
+from gresgate.lab.errors import LabError
+from gresgate.lab.plan import Plan
+from gresgate.lab.processes import Processes
+from gresgate.lab.slurm.real import RealSlurm, end_job_processes
+
+PARTS = ("gresgate", "slurmctld", "slurmrestd")
+
+
+class Lab:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.processes = Processes(plan.home)
+        self.replicas = [f"gresgate-{number}" for number in range(plan.shape.replicas)]
+
+    @classmethod
+    def at(cls, home: Path) -> "Lab":
+        return cls(Plan.load(home))
+
+    @cached_property
+    def api(self) -> Api:
+        return Api(self.plan.kubeconfig)
+
+    @cached_property
+    def real_slurm(self) -> RealSlurm:
+        return RealSlurm(self.plan, self.processes)
+
+    def down(self) -> None:
+        """Keeps the logs."""
+        for name in self.processes.names():
+            self.processes.stop(name)
+        if self.plan.shape.slurm == "real":
+            end_job_processes(self.plan)
+        for folder in (self.plan.runtime, self.plan.home / "control-plane", self.plan.home / "processes"):
+            shutil.rmtree(folder, ignore_errors=True)
+        (self.plan.home / "lab.json").unlink(missing_ok=True)
+
+    def stop(self, part: str) -> None:
+        if _known(part) == "gresgate":
+            for replica in self.replicas:
+                self.processes.stop(replica)
+        elif self.plan.shape.slurm == "real":
+            self.real_slurm.stop(part)
+        else:
+            self.order("slurm", "stop", daemon=part)
+
+    def start(self, part: str, wipe: bool = False) -> None:
+        if wipe and _known(part) != "slurmctld":
+            raise Invalid("only slurmctld has state to wipe")
+        if _known(part) == "gresgate":
+            for replica in self.replicas:
+                self.processes.start(replica)
+            self.wait_for_replicas()
+        elif self.plan.shape.slurm == "real":
+            self.real_slurm.start(part, wipe)
+        else:
+            self.order("slurm", "start", daemon=part, wipe=wipe)
+
+    def reboot(self, node: str) -> None:
+        self.order(self._node(node), "crash")
+        self.order(node, "boot")
+
+    def gpus(self, node: str) -> list[dict[str, Any]]:
+        return list(self.order(self._node(node), "slices"))
+
+    def order(self, part: str, action: str, **arguments: object) -> Any:
+        """Calls a public method of a played Machine, or of the simulated Slurm."""
+        transport = httpx.HTTPTransport(uds=str(self.plan.control_socket), verify=False)
+        try:
+            with httpx.Client(transport=transport, timeout=60, trust_env=False) as player:
+                return player.post(f"http://player/{part}/{action}", json=arguments).raise_for_status().json()
+        except httpx.HTTPError as error:
+            raise LabError(
+                f"the lab's nodes do not answer ({error}); see {self.processes.logs / 'player.log'}"
+            ) from None
+
+    def ask_replica(self, number: int, path: str) -> httpx.Response | None:
+        try:
+            return httpx.get(
+                f"http://127.0.0.1:{self.plan.ports[f'status-{number}']}{path}", trust_env=False, verify=False
+            )
+        except httpx.TransportError:
+            return None
+
+    def wait_for_replicas(self) -> None:
+        for number, replica in enumerate(self.replicas):
+            self.processes.wait_for(replica, partial(self._is_ready, number))
+
+    def _is_ready(self, number: int) -> bool:
+        response = self.ask_replica(number, "/readyz")
+        return response is not None and response.is_success
+
+    def _node(self, name: str) -> str:
+        known = [node.name for node in self.plan.shape.nodes]
+        if name not in known:
+            raise Invalid(f"the lab has no node {name!r}; {suggestion(name, known)}")
+        return name
+
+
+def _known(part: str) -> str:
+    if part not in PARTS:
+        raise Invalid(f"the lab cannot stop or start {part!r}; {suggestion(part, PARTS)}")
+    return part

@@ -1,0 +1,94 @@
+"""What a lab consists of, and where its parts are. Stored in its folder, so that any later command finds them."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from gresgate.core.errors import Invalid
+
+NAMESPACE = "gresgate-system"
+KILL_WAIT_SECONDS = 5
+# Accounts that every Linux has. slurmrestd may not be SlurmUser, and a tenant should have no privilege.
+SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"
+POOL_LABEL = "lab.gresgate.io/mig"
+STATIC_PROFILE, STATIC_SLICES = "1g.10gb", 2
+
+
+class PlannedNode(Struct, frozen=True):
+    name: str
+    gpus: Literal["carved", "whole", "static"]
+    in_slurm: bool
+
+
+class Shape(Struct, frozen=True):
+    mig_nodes: int = 1
+    slurm_nodes: int = 1
+    slurm_mig_nodes: int = 0
+    slurm_static_nodes: int = 0
+    gpus: int = 1
+    gpu_model: str = "h100-80gb"
+    slurm: Literal["real", "sim"] = "sim"
+    slurm_suite: str = "trixie"
+    slurm_external: bool = False
+    replicas: int = 1
+    values: dict[str, Any] = {}  # for the chart, over the lab's own
+
+    @property
+    def nodes(self) -> list[PlannedNode]:
+        return [
+            *(PlannedNode(f"mig-{n}", "carved", False) for n in range(self.mig_nodes)),
+            *(PlannedNode(f"hpc-{n}", "whole", True) for n in range(self.slurm_nodes)),
+            *(PlannedNode(f"hpc-mig-{n}", "carved", True) for n in range(self.slurm_mig_nodes)),
+            *(PlannedNode(f"hpc-static-{n}", "static", True) for n in range(self.slurm_static_nodes)),
+        ]
+
+    @property
+    def slurm_members(self) -> list[PlannedNode]:
+        return [node for node in self.nodes if node.in_slurm]
+
+
+class Plan(Struct, frozen=True):
+    shape: Shape
+    folder: str
+    runtime_folder: str  # short enough for sockets, and open to Slurm's users
+    ports: dict[str, int]
+
+    @property
+    def home(self) -> Path:
+        return Path(self.folder)
+
+    @property
+    def runtime(self) -> Path:
+        return Path(self.runtime_folder)
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.home / "kubeconfig"
+
+    @property
+    def control_socket(self) -> Path:
+        return self.runtime / "private/control.sock"
+
+    @property
+    def slurm_url(self) -> str:
+        return f"http://127.0.0.1:{self.ports['slurmrestd']}"
+
+    @property
+    def slurm_key(self) -> Path:
+        return self.home / "slurm.key"
+
+    @property
+    def slurm_token(self) -> Path:
+        return self.home / "slurm.token"
+
+    def save(self) -> None:
+        (self.home / "lab.json").write_bytes(msgspec.json.encode(self))
+
+    @classmethod
+    def load(cls, home: Path) -> "Plan":
+        try:
+            return msgspec.json.decode((home / "lab.json").read_bytes(), type=cls)
+        except (OSError, msgspec.DecodeError):
+            raise Invalid(f"no lab is up in {home}; start one with `gresgate lab up --dir DIR`") from None

@@ -1,0 +1,145 @@
+"""One played node: its GPUs, the real agent, and a stand-in kubelet. Its public methods are the lab's controls."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from gresgate.agent.main import run_agent
+from gresgate.agent.plugin import socket_in
+from gresgate.cluster.cache import Cache
+from gresgate.core import names
+from gresgate.core.gpu_node import Place
+from gresgate.kube import paths
+from gresgate.kube.client import Json, Kube, Patch
+from gresgate.kube.errors import NotFound
+from gresgate.lab.api import Api
+from gresgate.lab.plan import NAMESPACE, POOL_LABEL, STATIC_PROFILE, STATIC_SLICES, Plan, PlannedNode
+from gresgate.lab.played import host
+from gresgate.lab.played.gpus import EmulatedGpus
+from gresgate.lab.played.kubelet import Kubelet
+from gresgate.lab.played.models import MODELS
+from gresgate.lab.played.pods import PlayedPod
+from gresgate.lab.slurm.inventory import CPUS, MEBIBYTES
+from gresgate.nvml.api import Mode
+
+log = logging.getLogger(__name__)
+
+
+class Machine:
+    def __init__(self, plan: Plan, node: PlannedNode, kube: Kube, pods: Cache[PlayedPod]) -> None:
+        self._plan = plan
+        self._node = node
+        self._kube = kube
+        self._pods = pods
+        self._root = plan.runtime / "private" / node.name
+        self._host = host.boot(self._root)
+        self._hardware = EmulatedGpus(node.name, MODELS[plan.shape.gpu_model], plan.shape.gpus)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def join(self, api: Api) -> None:
+        await self._kube.create(paths.NODES, self._manifest(), Json)
+        api.write_kubeconfig(self._root / "kubeconfig", api.token_for(NAMESPACE, "gresgate-agent", self._node.name))
+        await self.boot()
+
+    async def crash(self, noticed: bool = True) -> None:
+        """A short outage passes without the node's ever being NotReady."""
+        await self._end("kubelet")
+        await self._end("agent")
+        self._hardware.reload_driver(renumber=True)
+        self._host = host.boot(self._root)
+        if noticed:
+            await self.set_ready(False)
+
+    async def boot(self, agent: bool = True) -> None:
+        await self.set_ready(
+            True, {"nodeInfo": {"bootID": self._host.boot_id(), "containerRuntimeVersion": host.RUNTIME}}
+        )
+        kubelet = Kubelet(self._kube, self._pods, self._node.name, socket_in(self._root), self._slices_of)
+        self._begin("kubelet", kubelet.run())
+        if agent:
+            await self.start_agent()
+
+    async def set_ready(self, ready: bool, status: Json | None = None) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        condition = {"type": "Ready", "status": "True" if ready else "Unknown", "lastTransitionTime": now}
+        patch = {"status": {"conditions": [condition], **(status or {})}}
+        with suppress(NotFound):
+            await self._kube.patch(paths.named(paths.NODES, self._node.name) + "/status", patch, Json, Patch.STRATEGIC)
+
+    async def start_agent(self) -> None:
+        if self._node.gpus == "carved":
+            self._begin(
+                "agent", run_agent(self._node.name, self._root / "kubeconfig", self._hardware, self._host, self._root)
+            )
+
+    async def stop_agent(self) -> None:
+        await self._end("agent")
+
+    async def slices(self) -> list[Json]:
+        return [
+            {"gpu": index, "profile": instance.profile, "start": instance.start, "size": instance.size}
+            for index, gpu in enumerate(self._hardware.gpus)
+            for instance in sorted(gpu.instances, key=lambda instance: instance.start)
+        ]
+
+    async def creations(self) -> int:
+        return self._hardware.created
+
+    async def reload_driver(self, renumber: bool = False) -> None:
+        self._hardware.reload_driver(renumber)
+
+    async def fail(self, calls: list[str]) -> None:
+        self._hardware.failing = set(calls)
+
+    async def set_gpu(self, gpu: int, mode: str, busy: bool = False) -> None:
+        self._hardware.gpus[gpu].mode, self._hardware.gpus[gpu].busy = Mode[mode], busy
+        self._hardware.gpus[gpu].instances = []
+
+    async def carve_by_hand(self, gpu: int, profile: str, start: int, size: int, destroy: bool = False) -> None:
+        place = Place(self._hardware.gpus[gpu].uuid, profile, start, size)
+        with self._hardware.opened():
+            self._hardware.enable_mig(place.gpu)
+            (self._hardware.destroy if destroy else self._hardware.create)(place)
+
+    def _slices_of(self, device_id: str) -> str | None:
+        injected = host.device_paths(self._host, device_id)
+        seen = {
+            f"gpu{index}/{instance.profile}/{instance.start}": {device.path for device in instance.devices}
+            for index, gpu in enumerate(self._hardware.gpus)
+            for instance in gpu.instances
+            if injected and instance.devices and injected >= {device.path for device in instance.devices}
+        }
+        return ",".join(sorted(seen)) if injected == set().union(*seen.values()) else None
+
+    def _manifest(self) -> Json:
+        labels = {"kubernetes.io/hostname": self._node.name, "kubernetes.io/os": "linux"}
+        resources = {"cpu": str(CPUS), "memory": f"{MEBIBYTES}Mi", "pods": "250"}
+        if self._node.gpus == "carved":
+            labels[POOL_LABEL] = "dynamic"
+        elif self._node.gpus == "whole":
+            resources["nvidia.com/gpu"] = str(self._plan.shape.gpus)
+        else:
+            resources[names.MIG_PREFIX + STATIC_PROFILE] = str(STATIC_SLICES)
+        return {
+            "metadata": {"name": self._node.name, "labels": labels},
+            "status": {"capacity": resources, "allocatable": resources},
+        }
+
+    def _begin(self, part: str, work: Coroutine[Any, Any, None]) -> None:
+        def report(task: asyncio.Task[None]) -> None:
+            if not task.cancelled():
+                log.error("the %s of %s has died", part, self._node.name, exc_info=task.exception())
+
+        if part in self._tasks:
+            work.close()
+        else:
+            self._tasks[part] = asyncio.create_task(work)
+            self._tasks[part].add_done_callback(report)
+
+    async def _end(self, part: str) -> None:
+        if task := self._tasks.pop(part, None):
+            task.cancel()
+            await asyncio.wait([task])

@@ -1,0 +1,85 @@
+"""A played pod: what its annotations tell it to do, and the status that a kubelet would give it."""
+
+import math
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+from gresgate.kube.client import Json
+
+PREFIX = "lab.gresgate.io/"
+Stage = Literal["waiting", "running", "succeeded", "failed"]
+
+
+class PlayedPod(NamedTuple):
+    manifest: Json
+
+    @property
+    def key(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
+    def version(self) -> int:
+        return int(self.manifest["metadata"]["resourceVersion"])
+
+    @property
+    def node(self) -> str:
+        return str(self.manifest["spec"].get("nodeName", ""))
+
+    @property
+    def phase(self) -> str:
+        return str(self.manifest["status"].get("phase", "Pending"))
+
+    @property
+    def grace(self) -> int | None:
+        """Set once the pod is being deleted."""
+        grace: int | None = self.manifest["metadata"].get("deletionGracePeriodSeconds")
+        return grace
+
+    def flag(self, name: str) -> bool:
+        return self._annotation(name) not in (None, "false")
+
+    def seconds(self, name: str, default: float = math.inf) -> float:
+        try:
+            return float(self._annotation(name) or default)
+        except ValueError:
+            return default
+
+    def status(self, stage: Stage, slices: dict[str, str]) -> Json:
+        """A container's id names the slices that it sees."""
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        in_init, crashing = self.flag("stuck-in-init"), self.flag("crash-loop")
+        ready = stage == "running" and not (in_init or crashing or self.flag("never-ready"))
+        states: dict[Stage, Json] = {
+            "waiting": {"waiting": {"reason": "ContainerCreating"}},
+            "running": {"running": {"startedAt": now}},
+            "succeeded": {"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": now}},
+            "failed": {"terminated": {"exitCode": 255, "reason": "Unknown", "finishedAt": now}},
+        }
+        if in_init or crashing:
+            states["running"] = {"waiting": {"reason": "PodInitializing" if in_init else "CrashLoopBackOff"}}
+        phases = {"waiting": self.phase, "running": "Pending" if in_init else "Running"}
+        containers = [
+            {
+                "name": c["name"],
+                "image": c["image"],
+                "imageID": "",
+                "ready": ready,
+                "restartCount": 0,
+                "state": states[stage],
+            }
+            | {"containerID": f"lab://{slices.get(c['name'], 'no-slice')}"}
+            for c in self.manifest["spec"]["containers"]
+        ]
+        holds = {"Initialized": not in_init, "ContainersReady": ready, "Ready": ready}
+        return {
+            "phase": phases.get(stage, stage.title()),
+            "startTime": self.manifest["status"].get("startTime", now),
+            "conditions": [
+                {"type": kind, "status": str(value), "lastTransitionTime": now} for kind, value in holds.items()
+            ],
+            "containerStatuses": containers,
+        }
+
+    def _annotation(self, name: str) -> str | None:
+        value: str | None = self.manifest["metadata"].get("annotations", {}).get(PREFIX + name)
+        return value

@@ -1,0 +1,57 @@
+"""The one process that plays every node, and Slurm when it is simulated. It is controlled through a socket."""
+
+import asyncio
+import logging
+import sys
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+from gresgate.cluster.cache import Cache
+from gresgate.cluster.work import Loop, run_all
+from gresgate.kube import paths
+from gresgate.kube.client import Kube
+from gresgate.lab.api import Api
+from gresgate.lab.plan import Plan
+from gresgate.lab.played.balancer import Balancer
+from gresgate.lab.played.machine import Machine
+from gresgate.lab.played.pods import PlayedPod
+from gresgate.lab.slurm.sim_server import SimSlurm
+
+
+async def play(plan: Plan) -> None:
+    async with Kube(plan.kubeconfig) as kube:
+        pods = Cache(kube, paths.PODS, dict, PlayedPod, {"fieldSelector": "spec.nodeName!="})
+        machines = {node.name: Machine(plan, node, kube, pods) for node in plan.shape.nodes}
+        parts: dict[str, object] = dict(machines)
+        loops: list[Loop] = [pods]
+        if plan.shape.slurm == "sim":
+            parts["slurm"] = simulated = SimSlurm(plan)
+            loops.append(simulated)
+        if plan.shape.replicas > 1:
+            loops.append(
+                Balancer(plan.ports["balancer"], [plan.ports[f"webhook-{n}"] for n in range(plan.shape.replicas)])
+            )
+        running, api = asyncio.create_task(run_all(*loops)), Api(plan.kubeconfig)
+        for machine in machines.values():
+            await machine.join(api)
+        await _take_orders(parts, plan.control_socket)
+        await running
+
+
+async def _take_orders(parts: dict[str, object], socket: Path) -> None:
+    async def obey(request: web.Request) -> web.Response:
+        action = getattr(parts[request.match_info["part"]], request.match_info["action"])
+        return web.json_response(await action(**await request.json()))
+
+    application = web.Application()
+    application.router.add_post("/{part}/{action:[a-z][a-z_]*}", obey)
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    await web.UnixSite(runner, socket).start()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
+    uvloop.run(play(Plan.load(Path(sys.argv[1]))))

@@ -1,0 +1,131 @@
+"""Background programs that outlive the command that started them. Each is known by its pid and start time."""
+
+import os
+import pwd
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from gresgate.lab.errors import LabError
+
+_T = TypeVar("_T")
+_INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH")
+
+
+class _Program(Struct):
+    command: list[str]
+    environment: dict[str, str]
+    user: str | None
+    pid: int = 0
+    started: float = 0
+
+
+class Processes:
+    def __init__(self, home: Path) -> None:
+        self._records = home / "processes"
+        self.logs = home / "logs"
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def launch(
+        self, name: str, command: Sequence[object], environment: Mapping[str, str] = {}, user: str | None = None
+    ) -> None:
+        inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
+        self._spawn(name, _Program([str(word) for word in command], inherited | dict(environment), user))
+
+    def start(self, name: str) -> None:
+        """Starts a program that was launched before, unless it runs."""
+        if not self.find(name):
+            self._spawn(name, self._program(name))
+
+    def stop(self, name: str, how: signal.Signals = signal.SIGKILL) -> None:
+        if process := self.find(name):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(how)
+            # Its ports stay bound until its last thread has gone.
+            wait_for(lambda: _has_ended(process), f"{name} to end")
+        if child := self._children.pop(name, None):
+            child.wait()
+
+    def find(self, name: str) -> psutil.Process | None:
+        with suppress(FileNotFoundError, psutil.NoSuchProcess):
+            program = self._program(name)
+            process = psutil.Process(program.pid)
+            if _start_ticks(program.pid) == program.started and not _has_ended(process):
+                return process
+        return None
+
+    def names(self) -> list[str]:
+        """The last to be started comes first."""
+        return sorted((path.stem for path in self._records.glob("*.json")), key=lambda n: -self._program(n).started)
+
+    def wait_for(self, name: str, ready: Callable[[], object], seconds: float = 90) -> None:
+        """Fails at once, with the end of its log, if the program has died."""
+        with suppress(LabError):
+            wait_for(lambda: not self.find(name) or ready(), name, seconds)
+            if self.find(name):
+                return
+        log = self.logs / f"{name}.log"
+        raise LabError(f"{name} did not come up. The end of {log}:\n{log.read_text(errors='replace')[-1500:]}")
+
+    def _spawn(self, name: str, program: _Program) -> None:
+        for folder in (self._records, self.logs):
+            folder.mkdir(exist_ok=True)
+        account = pwd.getpwnam(program.user) if program.user else None
+        with (self.logs / f"{name}.log").open("ab") as log:
+            child = self._children[name] = subprocess.Popen(
+                program.command,
+                env=program.environment,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                user=account.pw_uid if account else None,
+                group=account.pw_gid if account else None,
+                extra_groups=[] if account else None,
+            )
+        program.pid, program.started = child.pid, _start_ticks(child.pid)
+        (self._records / f"{name}.json").write_bytes(msgspec.json.encode(program))
+
+    def _program(self, name: str) -> _Program:
+        return msgspec.json.decode((self._records / f"{name}.json").read_bytes(), type=_Program)
+
+
+def _start_ticks(pid: int) -> int:
+    """Counted from boot, so that setting the clock does not change it."""
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_for(condition: Callable[[], _T | None], what: str, seconds: float = 30) -> _T:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise LabError(f"waited {seconds:g} s for {what}")
+        time.sleep(0.05)
+    return result
+
+
+def output_of(*command: object, stdin: str = "", environment: Mapping[str, str] = {}) -> str:
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, input=stdin, env=os.environ | dict(environment), capture_output=True, text=True)
+    except OSError as error:
+        raise LabError(f"cannot run {words[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise LabError(f"{Path(words[0]).name} failed: {done.stderr.strip()[-1500:]}")
+    return done.stdout

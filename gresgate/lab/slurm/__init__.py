@@ -1,0 +1,1 @@
+"""The lab's Slurm: the real daemons, and a stand-in for slurmrestd."""

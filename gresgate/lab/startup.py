@@ -1,0 +1,139 @@
+"""Brings a lab up. If that fails or is interrupted, nothing is left running."""
+
+import secrets
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from gresgate.core import names
+from gresgate.core.errors import Invalid, suggestion
+from gresgate.kube import paths
+from gresgate.lab import control_plane, install
+from gresgate.lab.api import ApiError, pods_path, write_private
+from gresgate.lab.errors import LabError
+from gresgate.lab.lab import Lab
+from gresgate.lab.plan import NAMESPACE, Plan, Shape
+from gresgate.lab.played.models import MODELS
+from gresgate.lab.ports import allot_ports
+from gresgate.lab.processes import wait_for
+from gresgate.lab.slurm import real
+from gresgate.lab.slurm.inventory import token
+from gresgate.lab.slurm.programs import slurm_root, why_no_real_slurm
+from gresgate.lab.tools import tool
+
+_MARK = ".gresgate-lab"
+
+
+def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) -> Lab:
+    lab = Lab(lay_out(home, shape))
+    try:
+        say("Starting etcd and the API server")
+        control_plane.start_api_server(lab.plan, lab.processes)
+        if shape.slurm == "real":
+            say("Starting slurmctld, slurmd and slurmrestd")
+            lab.real_slurm.launch()
+        control_plane.start_controllers(lab.plan, lab.processes, lab.api)
+        say("Installing gresgate from the chart")
+        install.install(lab.plan, lab.api)
+        lab.processes.launch("player", [sys.executable, "-m", "gresgate.lab.player", lab.plan.home])
+        for number in range(shape.replicas):
+            install.start_replica(lab.plan, lab.processes, lab.api, number)
+        say("Waiting for the nodes")
+        _wait_until_ready(lab)
+        _write_environment(lab)
+    except BaseException:
+        lab.down()
+        raise
+    return lab
+
+
+def lay_out(home: Path, shape: Shape) -> Plan:
+    if shape.gpu_model not in MODELS:
+        raise Invalid(f"no GPU model {shape.gpu_model!r}; {suggestion(shape.gpu_model, MODELS)}")
+    if shape.slurm == "real" and (why := why_no_real_slurm()):
+        raise LabError(f"real Slurm cannot run here: {why}. Use --slurm sim")
+    home = _claim_folder(home)
+    tool("etcd")
+    if shape.slurm == "real":
+        slurm_root(shape.slurm_suite)
+    ports = allot_ports([*control_plane.PORTS, *install.ports_for(shape), *real.ports_for(shape)])
+    runtime = Path(tempfile.mkdtemp(prefix="gresgate-", dir="/tmp"))
+    runtime.chmod(0o755)
+    (runtime / "private").mkdir(0o700)
+    plan = Plan(shape, str(home), str(runtime), ports)
+    plan.save()
+    write_private(plan.slurm_key, secrets.token_bytes(32))
+    write_private(plan.slurm_token, f"SLURM_JWT={token(plan)}\n")
+    return plan
+
+
+def _claim_folder(home: Path) -> Path:
+    """A lab overwrites and removes files, so it takes only a folder that is empty or was a lab's before."""
+    home = home.absolute()
+    if (home / "lab.json").exists():
+        if any(map((old := Lab.at(home)).processes.find, old.processes.names())):
+            raise Invalid(f"a lab is up in {home}; end it with `gresgate lab down --dir {shlex.quote(str(home))}`")
+        old.down()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        taken = [
+            name
+            for name in ("env", "kubeconfig", "logs", "processes", "control-plane", "gresgate.yaml")
+            if (home / name).exists()
+        ]
+        if taken and not (home / _MARK).exists():
+            raise Invalid(f"{home} holds a {taken[0]} that is not a lab's; choose another folder")
+        (home / _MARK).touch()
+    except OSError as error:
+        raise Invalid(f"cannot use {home}: {error.strerror}") from None
+    shutil.rmtree(home / "logs", ignore_errors=True)
+    return home
+
+
+def _wait_until_ready(lab: Lab) -> None:
+    api, shape = lab.api, lab.plan.shape
+    lab.wait_for_replicas()
+    install.create_pool(api)
+    lab.processes.wait_for("player", lab.plan.control_socket.exists, seconds=90 + len(shape.nodes))
+    if shape.slurm == "real":
+        lab.real_slurm.wait_until_ready()
+
+    def agents_have_reported() -> bool:
+        records = api.items(paths.GPU_NODES)
+        reported = sum("inSlurm" in record["spec"] and "gpus" in record.get("status", {}) for record in records)
+        return reported == sum(node.gpus == "carved" for node in shape.nodes)
+
+    lab.processes.wait_for("player", agents_have_reported)
+    lease = paths.named(paths.namespaced("coordination.k8s.io/v1", NAMESPACE, "leases"), "gresgate-scheduler")
+    lab.processes.wait_for("scheduler-0", lambda: api.find(lease))
+    for namespace in ("default", "mig", "hpc"):
+        account = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
+        lab.processes.wait_for("controller-manager", partial(api.find, account))
+    wait_for(lambda: _admits(lab, "mig", {names.MIG_PREFIX + "1g.10gb": 1}), "the API server to call the webhook")
+    wait_for(lambda: not _admits(lab, "default", {}), "the admission policies to take effect")
+
+
+def _admits(lab: Lab, namespace: str, limits: dict[str, int]) -> bool:
+    container = {"name": "main", "image": "probe", "resources": {"limits": limits}}
+    pod = {"metadata": {"name": "probe"}, "spec": {"schedulerName": names.SCHEDULER, "containers": [container]}}
+    try:
+        created = lab.api.create(pods_path(namespace), pod, dryRun="All")
+    except ApiError:
+        return False
+    return not limits or "schedulingGates" in created["spec"]
+
+
+def _write_environment(lab: Lab) -> None:
+    plan, slurm = lab.plan, lab.real_slurm if lab.plan.shape.slurm == "real" else None
+    programs = plan.runtime / "bin"  # the tools' own folder would put its openssl and the like on the path too
+    programs.mkdir()
+    for name in ("kubectl", "helm"):
+        (programs / name).symlink_to(tool(name))
+    variables = {"KUBECONFIG": plan.kubeconfig, "GRESGATE_LAB": plan.home, **(slurm.environment if slurm else {})}
+    path = f"{programs}:{slurm.programs}" if slurm else str(programs)
+    lines = [f"export {name}={shlex.quote(str(value))}\n" for name, value in variables.items()]
+    (plan.home / "env").write_text("".join(lines) + f'export PATH={shlex.quote(path)}:"$PATH"\n')

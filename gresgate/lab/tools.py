@@ -1,0 +1,44 @@
+"""etcd, Kubernetes and helm, from conda-forge."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import rattler
+from rich.console import Console
+from rich.progress import Progress
+
+from gresgate.lab.cache import cache_folder, cached
+from gresgate.lab.errors import LabError
+
+KUBERNETES = "1.34"
+_PACKAGES = (f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "kubernetes-helm", "etcd")
+
+
+def tool(name: str) -> Path:
+    return cached(f"kubernetes-{KUBERNETES}", lambda prefix: asyncio.run(_install(prefix))) / "bin" / name
+
+
+class _Reporter(rattler.InstallerReporter):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._task = progress.add_task(f"Fetching Kubernetes {KUBERNETES}, etcd and helm", total=None)
+
+    def on_transaction_start(self, total_operations: int) -> None:
+        self._progress.update(self._task, total=total_operations)
+
+    def on_transaction_operation_complete(self, operation: int) -> None:
+        self._progress.advance(self._task)
+
+
+async def _install(prefix: Path) -> None:
+    downloads = cache_folder() / "conda"
+    channel = os.environ.get("GRESGATE_CONDA_CHANNEL", "conda-forge")
+    with Progress(console=Console(stderr=True)) as progress:
+        reporter = _Reporter(progress)
+        try:
+            gateway, platform = rattler.Gateway(cache_dir=downloads), rattler.VirtualPackage.detect()
+            records = await rattler.solve([channel], _PACKAGES, gateway=gateway, virtual_packages=platform)
+            await rattler.install(records, prefix, cache_dir=downloads, show_progress=False, reporter=reporter)
+        except Exception as error:  # rattler's errors share no base
+            raise LabError(f"cannot fetch Kubernetes from {channel}: {error}") from None
