@@ -85,7 +85,7 @@ class CertificateKeeper:
         """New connections get the new certificate. The key stays in memory, for the file system is read-only."""
         if files[CERTIFICATE] == self._serving:
             return
-        with open(os.memfd_create("tls"), "wb", buffering=0) as chain:
+        with os.fdopen(os.memfd_create("tls"), "wb", buffering=0) as chain:
             chain.write(files[CERTIFICATE] + b"\n" + files[KEY])
             path = f"/proc/self/fd/{chain.fileno()}"
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path)  # a bad pair would spoil the live context

@@ -28,9 +28,10 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The format of th
 @contextmanager
 def reporting(*expected: type[Exception]) -> Iterator[None]:
     """Errors that users can cause or mend end in one line, with no traceback."""
+    mendable = (Invalid, *expected)
     try:
         yield
-    except (Invalid, *expected) as error:
+    except mendable as error:
         typer.echo(f"gresgate: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, Invalid) else 1) from None
 

@@ -48,6 +48,7 @@ class SlurmMap:
         self._map = None
 
     async def _poll(self) -> None:
+        listed: dict[str, SlurmNode] | None
         try:
             listed, trouble = await self._slurm.nodes(), ""
             if not listed and self._listed:

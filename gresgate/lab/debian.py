@@ -1,4 +1,4 @@
-"""Unpacks packages of any Debian suite into a private folder. Nothing is installed, and apt's own state is untouched."""
+"""Unpacks packages of any Debian suite into a private folder. It installs nothing, and leaves apt's state alone."""
 
 import os
 import shutil

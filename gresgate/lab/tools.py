@@ -35,7 +35,7 @@ async def _install(prefix: Path) -> None:
     downloads = cache_folder() / "conda"
     channel = os.environ.get("GRESGATE_CONDA_CHANNEL", "conda-forge")
     with Progress(console=Console(stderr=True)) as progress:
-        reporter = _Reporter(progress)
+        reporter = _Reporter(progress)  # type: ignore[abstract]  # the other events keep their empty defaults
         try:
             gateway, platform = rattler.Gateway(cache_dir=downloads), rattler.VirtualPackage.detect()
             records = await rattler.solve([channel], _PACKAGES, gateway=gateway, virtual_packages=platform)

@@ -1,4 +1,4 @@
-"""What the agent needs of a node's GPUs. Every call blocks. One contract suite holds NVML and the lab's emulator to it."""
+"""What the agent needs of a node's GPUs. Every call blocks. One contract suite covers NVML and the emulator."""
 
 from contextlib import AbstractContextManager
 from enum import Enum, auto

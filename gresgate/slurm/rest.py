@@ -151,6 +151,7 @@ class RestSlurm:
     async def _send(self, method: str, path: str, body: object, user: str | None) -> bytearray:
         """Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
         headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), "Accept": "application/json"}
+        headers["Connection"] = "keep-alive"  # to "close", slurmrestd 24.11 writes a header after the body
         if user:
             headers["X-SLURM-USER-NAME"] = user
         url = f"{self._settings.url}/slurm/{path}"
@@ -165,6 +166,8 @@ class RestSlurm:
                         raise SlurmError(f"slurmrestd's reply is larger than {MAX_REPLY_BYTES} bytes")
         except TimeoutError:
             raise SlurmError(f"slurmrestd did not answer within {self._settings.timeout_seconds:g} s") from None
+        except aiohttp.ClientResponseError:
+            raise SlurmError("slurmrestd's reply is not HTTP") from None
         except aiohttp.ClientError as error:
             raise SlurmError(f"cannot reach slurmrestd: {error}") from None
         _check(response.status, content)

@@ -126,9 +126,7 @@ def end_job_processes(plan: Plan) -> None:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.name() == "slurmstepd" and any(
-                link.laddr.startswith(f"{spool}/")
-                for link in process.net_connections("unix")
-                if isinstance(link.laddr, str)
+                str(link.laddr).startswith(f"{spool}/") for link in process.net_connections("unix")
             ):
                 for member in (*process.children(recursive=True), process):
                     with suppress(psutil.NoSuchProcess):

@@ -1,0 +1,128 @@
+"""A tour of gresgate. Each line is printed when what it says has been seen to happen."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Literal
+
+from rich.console import Console
+from rich.text import Text
+
+from gresgate.core.reasons import Reason
+from gresgate.kube import paths
+from gresgate.lab.errors import LabError
+from gresgate.lab.lab import Lab
+from gresgate.lab.plan import Shape
+from gresgate.lab.processes import wait_for
+from gresgate.lab.slurm.operator import Operator
+from gresgate.lab.startup import up
+from gresgate.lab.user import User
+
+_SLOTS, _SLOT_WIDTH = 8, 8
+_COLOURS = {1: "green", 2: "cyan", 4: "yellow", 8: "magenta"}
+_PODS = {"train": "3g.40gb", "serve": "2g.20gb", "chat": "1g.10gb", "embed": "1g.10gb"}
+
+
+def run_demo(slurm: Literal["real", "sim"]) -> None:
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    home = Path(tempfile.mkdtemp(prefix="gresgate-demo-"))
+    lab, failed = None, False
+    try:
+        lab = up(home, Shape(slurm=slurm), lambda step: console.print(step, style="dim"))
+        _Tour(lab, console).give()
+    except LabError as error:
+        failed = True
+        raise LabError(f"{error}\nThe logs are kept in {home}") from None
+    finally:
+        if lab:
+            lab.down()
+        if not failed:
+            shutil.rmtree(home)
+    console.print("\nEvery step passed, and the lab is gone. To explore one: gresgate lab up --dir DIR", style="bold")
+
+
+class _Tour:
+    def __init__(self, lab: Lab, console: Console) -> None:
+        self._lab = lab
+        self._console = console
+        self._mig, self._hpc = User(lab.api, "mig"), User(lab.api, "hpc")
+        self._slurm = Operator(lab.plan)
+        self._began = time.monotonic()
+
+    def give(self) -> None:
+        real = self._lab.plan.shape.slurm == "real"
+        slurm = f"real {self._lab.real_slurm.command('sinfo', '-V').strip()}" if real else "simulated Slurm"
+        self._console.print(f"\nReal Kubernetes {self._lab.api.get('/version')['gitVersion']}, {slurm}, emulated H100s.")
+        steps = {
+            "Slices are carved on demand, and packed": self._pack,
+            "A pod that does not fit waits, says why, and starts when room frees": self._wait_for_room,
+            "The node reboots, and its pods get their slices back": self._reboot,
+            "A pod waits in Slurm's queue like any other job": self._queue,
+            "A cancelled job takes its pod away": self._cancel,
+        }
+        for number, (title, step) in enumerate(steps.items(), start=1):
+            self._console.print(f"\n{number}. {title}", style="bold")
+            self._began = time.monotonic()
+            step()
+
+    def _pack(self) -> None:
+        for name, profile in _PODS.items():
+            self._mig.create(name, {profile: 1})
+            self._say(f"pod {name} asks for {profile}, and runs on {self._mig.until_ready(name)['spec']['nodeName']}")
+        self._draw()
+
+    def _wait_for_room(self) -> None:
+        self._mig.create("tune", {"3g.40gb": 1})
+        self._say(f"pod tune waits: {self._mig.until_waiting('tune', Reason.NO_SLICE_FREE)}")
+        self._mig.delete("train")
+        self._say("pod train is deleted")
+        self._mig.until_ready("tune")
+        self._say("pod tune runs")
+        self._draw()
+
+    def _reboot(self) -> None:
+        uids = {pod["metadata"]["name"]: pod["metadata"]["uid"] for pod in self._mig.pods()}
+        self._lab.order("mig-0", "crash")
+        self._lab.order("mig-0", "boot", agent=False)
+        wait_for(lambda: all(self._mig.condition(n, "Ready")["status"] == "False" for n in uids), "the pods to stop")
+        self._say("mig-0 is up again with no slices, and its pods wait for the agent")
+        self._draw()
+        self._lab.order("mig-0", "start_agent")
+        if any(self._mig.until_ready(name)["metadata"]["uid"] != uid for name, uid in uids.items()):
+            raise LabError("a pod was replaced")
+        self._say(f"the same {len(uids)} pods run again")
+        self._draw()
+
+    def _queue(self) -> None:
+        batch = self._slurm.sbatch("gpu:1")
+        wait_for(lambda: self._slurm.state(batch) == "RUNNING", "the batch job to run")
+        self._say(f"batch job {batch} takes the only GPU of hpc-0")
+        self._hpc.create("simulate", {"gpu": 1})
+        self._say(f"pod simulate waits: {self._hpc.until_waiting('simulate', Reason.SLURM_PENDING)}")
+        self._slurm.scancel(batch)
+        self._say(f"batch job {batch} ends")
+        node, job = self._hpc.until_ready("simulate")["spec"]["nodeName"], self._hpc.job_of("simulate")
+        self._say(f"job {job} is {self._slurm.state(job)}, and pod simulate runs on {node}")
+
+    def _cancel(self) -> None:
+        self._slurm.scancel(job := self._hpc.job_of("simulate"))
+        self._say(f"job {job} is cancelled")
+        self._hpc.until_gone("simulate")
+        self._say(f"pod simulate is gone: {self._hpc.events('simulate').get(Reason.JOB_ENDED)}")
+
+    def _say(self, what: str) -> None:
+        self._console.print(Text.assemble((f"  {time.monotonic() - self._began:5.2f} s  ", "dim"), what))
+
+    def _draw(self) -> None:
+        """The hardware's own slices, named from the ledger."""
+        allocations = self._lab.api.get(paths.named(paths.GPU_NODES, "mig-0"))["spec"].get("allocations", ())
+        owners = {allocation["start"]: allocation["pod"]["name"] for allocation in allocations}
+        slices = {piece["start"]: piece for piece in self._lab.gpus("mig-0")}
+        row, slot = Text("   GPU 0   "), 0
+        while slot < _SLOTS:
+            size = slices[slot]["size"] if slot in slices else 1
+            label, style = (owners.get(slot, "?"), _COLOURS[size]) if slot in slices else ("free", "dim")
+            row.append(f"[{label:^{size * _SLOT_WIDTH - 2}}]", style)
+            slot += size
+        self._console.print(row)

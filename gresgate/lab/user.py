@@ -1,0 +1,82 @@
+"""What a user does in one namespace, and what they see. The demo and the tests both speak through this."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from gresgate.core import names
+from gresgate.kube import paths
+from gresgate.kube.client import Json
+from gresgate.lab.api import Api, pod_path, pods_path
+from gresgate.lab.errors import LabError
+from gresgate.lab.processes import wait_for
+
+_T = TypeVar("_T")
+
+
+def container(limits: Mapping[str, object], name: str = "main") -> Json:
+    """A key that has the form of a MIG profile stands for its resource name, and `gpu` for a whole GPU."""
+    spelt = {names.MIG_PREFIX + key if key[0].isdigit() else key: amount for key, amount in limits.items()}
+    spelt = {"nvidia.com/gpu" if key == "gpu" else key: amount for key, amount in spelt.items()}
+    return {"name": name, "image": "workload", "resources": {"limits": spelt}}
+
+
+class User:
+    def __init__(self, api: Api, namespace: str) -> None:
+        self.api = api
+        self.namespace = namespace
+
+    def create(
+        self,
+        name: str,
+        limits: Mapping[str, object],
+        labels: Mapping[str, str] = {},
+        annotations: Mapping[str, str] = {},
+        **spec: Any,
+    ) -> Json:
+        metadata = {"name": name, "labels": labels, "annotations": annotations}
+        return self.api.create(pods_path(self.namespace), {"metadata": metadata, "spec": {"containers": [container(limits)], **spec}})
+
+    def delete(self, name: str, **query: str) -> None:
+        self.api.delete(pod_path(self.namespace, name), **query)
+
+    def pod(self, name: str) -> Json:
+        """Empty once the pod has gone."""
+        return self.api.find(pod_path(self.namespace, name)) or {}
+
+    def pods(self) -> list[Json]:
+        return self.api.items(pods_path(self.namespace))
+
+    def node_of(self, name: str) -> str:
+        return str(self.pod(name).get("spec", {}).get("nodeName", ""))
+
+    def job_of(self, name: str) -> int:
+        return int(self.pod(name).get("metadata", {}).get("labels", {}).get(names.JOB, 0))
+
+    def condition(self, name: str, kind: str = names.ADMITTED) -> Json:
+        conditions = self.pod(name).get("status", {}).get("conditions", ())
+        return next((condition for condition in conditions if condition["type"] == kind), {})
+
+    def events(self, name: str) -> dict[str, str]:
+        """The latest message of each reason."""
+        events = self.api.items(paths.namespaced("v1", self.namespace, "events"), fieldSelector=f"involvedObject.name={name}")
+        return {e["reason"]: e["message"] for e in sorted(events, key=lambda e: int(e["metadata"]["resourceVersion"]))}
+
+    def until_ready(self, name: str) -> Json:
+        self.until(name, "be Ready", lambda: self.condition(name, "Ready").get("status") == "True")
+        return self.pod(name)
+
+    def until_waiting(self, name: str, reason: str, saying: str = "") -> str:
+        def message() -> str | None:
+            shown = self.condition(name)
+            return shown["message"] if shown.get("reason") == reason and saying in shown["message"] else None
+
+        return self.until(name, f"wait with {reason} {saying}", message)
+
+    def until_gone(self, name: str) -> None:
+        self.until(name, "go", lambda: not self.pod(name))
+
+    def until(self, name: str, what: str, condition: Callable[[], _T | None], seconds: float = 40) -> _T:
+        try:
+            return wait_for(condition, f"pod {self.namespace}/{name} to {what}", seconds)
+        except LabError as error:
+            raise LabError(f"{error}; its events: {self.events(name)}") from None
