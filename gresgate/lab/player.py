@@ -36,11 +36,14 @@ async def play(plan: Plan) -> None:
         running, api = asyncio.create_task(run_all(*loops)), Api(plan.kubeconfig)
         for machine in machines.values():
             await machine.join(api)
-        await _take_orders(parts, plan.control_socket)
-        await running
+        orders = await _take_orders(parts, plan.control_socket)
+        try:
+            await running
+        finally:
+            await orders.cleanup()
 
 
-async def _take_orders(parts: dict[str, object], socket: Path) -> None:
+async def _take_orders(parts: dict[str, object], socket: Path) -> web.AppRunner:
     async def obey(request: web.Request) -> web.Response:
         action = getattr(parts[request.match_info["part"]], request.match_info["action"])
         return web.json_response(await action(**await request.json()))
@@ -50,8 +53,9 @@ async def _take_orders(parts: dict[str, object], socket: Path) -> None:
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()
     await web.UnixSite(runner, socket).start()
+    return runner
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s %(message)s")
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s %(message)s")
     uvloop.run(play(Plan.load(Path(sys.argv[1]))))

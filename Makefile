@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint crds
+
+demo: .venv/lab
+	$(BIN)/gresgate demo
+
+test: .venv/dev
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+crds: .venv/dev
+	$(BIN)/python -m gresgate.kube.crds deploy/chart/crds
+
+# Named for the extra that has been installed.
+.venv/lab .venv/dev: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(@F)]'
+	touch $@

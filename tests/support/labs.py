@@ -1,0 +1,99 @@
+"""Labs for tests, and what tests look at in them."""
+
+import json
+from contextlib import contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gresgate.core import names
+from gresgate.kube import paths
+from gresgate.lab.processes import wait_for
+from gresgate.lab.slurm.operator import Operator
+from gresgate.lab.slurm.programs import why_no_real_slurm
+from gresgate.lab.startup import up
+from gresgate.lab.user import User
+from tests.support.tiers import require
+
+NEVER_READY = {"lab.gresgate.io/never-ready": "true"}
+
+
+@contextmanager
+def running_lab(tmp_path_factory, shape):
+    if shape.slurm == "real":
+        require("real Slurm", why_no_real_slurm())
+    lab = up(tmp_path_factory.mktemp("lab"), shape)
+    try:
+        yield lab
+    finally:
+        lab.down()
+    for name in (*lab.replicas, "player"):
+        log = (lab.processes.logs / f"{name}.log").read_text()
+        assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
+
+
+def namespace(lab, name, labels={}, managed=True):  # noqa: B006
+    labels = labels | ({names.MANAGED: "true"} if managed else {})
+    if not lab.api.find(f"/api/v1/namespaces/{name}"):
+        lab.api.create("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+    wait_for(lambda: lab.api.find(f"/api/v1/namespaces/{name}/serviceaccounts/default"), "a service account")
+    return User(lab.api, name)
+
+
+def clear(lab):
+    """Ends every pod, and checks that all that they held comes back."""
+    api = lab.api
+    for collection, version in (("jobs", "batch/v1"), ("deployments", "apps/v1"), ("daemonsets", "apps/v1")):
+        for item in api.items(f"/apis/{version}/{collection}"):
+            path = paths.namespaced(version, item["metadata"]["namespace"], collection)
+            api.delete(paths.named(path, item["metadata"]["name"]), propagationPolicy="Background")
+
+    def pods_have_gone():
+        namespaces = {pod["metadata"]["namespace"] for pod in api.items(paths.PODS)}
+        for name in namespaces:
+            api.delete(paths.namespaced("v1", name, "pods"), gracePeriodSeconds="1")
+        return not namespaces
+
+    wait_for(pods_have_gone, "every pod to go")
+    for name in {event["metadata"]["namespace"] for event in api.items("/api/v1/events")}:
+        api.delete(paths.namespaced("v1", name, "events"))
+    slurm = Operator(lab.plan)
+    for job in slurm.live_jobs():
+        if json.loads(slurm.job(job)["comment"] or "{}").get("gresgate") != "lab":
+            slurm.scancel(job)
+    wait_for(lambda: not slurm.live_jobs(), "every placeholder to end")
+    wait_for(lambda: not any(r["spec"].get("allocations") for r in api.items(paths.GPU_NODES)), "allocations to go")
+    wait_for(lambda: not any(lab.gpus(node.name) for node in lab.plan.shape.nodes), "every slice to be destroyed")
+
+
+def gpu_node(lab, name):
+    return lab.api.find(paths.named(paths.GPU_NODES, name))
+
+
+def patch_node(lab, name, patch):
+    lab.api.patch(paths.named(paths.NODES, name), patch)
+
+
+def slices_seen(pod):
+    """By container, as the stand-in kubelet resolved them through CDI."""
+    return {s["name"]: s["containerID"].removeprefix("lab://") for s in pod["status"]["containerStatuses"]}
+
+
+def on(node):
+    return {"nodeSelector": {"kubernetes.io/hostname": node}}
+
+
+def metric(lab, name, **labels):
+    families = text_string_to_metric_families(lab.ask_replica(0, "/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def let_slurm_be_polled(lab, times=4):
+    """Gives gresgate its chances to do what it must not."""
+    before = metric(lab, "gresgate_slurm_calls_total", call="states")
+    wait_for(lambda: metric(lab, "gresgate_slurm_calls_total", call="states") >= before + times, "polls", 60)
+
+
+def is_untouched(user, name):
+    pod = user.pod(name)
+    return bool(pod) and "deletionTimestamp" not in pod["metadata"] and not user.condition(name, "DisruptionTarget")
