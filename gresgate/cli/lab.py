@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="A cluster on this machine, to try gresgate in.", no_args_is_help=True)
 
-_EXTRA = ("httpx", "psutil", "rattler")
+_EXTRA = ("psutil", "rattler")
 
 
 class SlurmKind(StrEnum):

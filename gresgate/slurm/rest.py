@@ -1,12 +1,17 @@
-"""Slurm through slurmrestd."""
+"""Slurm through slurmrestd.
 
+It writes stray bytes after some replies: a second response after an error, or a header after the body. aiohttp fails
+the whole reply for them, so this client uses httpx, which stops reading where the reply ends.
+"""
+
+import asyncio
 import ssl
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Self, TypeVar
 from urllib.parse import quote
 
-import aiohttp
+import httpx
 import msgspec
 
 from gresgate import metrics
@@ -26,6 +31,7 @@ _T = TypeVar("_T")
 _VERSIONS = (*range(45, 39, -1), *range(46, 52))
 _FIRST_WITH_EXTERNAL_JOBS, _FIRST_WITH_NEW_NODES = 43, 44
 MAX_REPLY_BYTES = 64 * 2**20  # 800,000 job states, or 30,000 nodes
+_PLAIN_JSON = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
 _NO_SUCH_JOB, _ALREADY_DONE = 2017, 2021
 _REFUSALS = (range(2000, 3000), range(9000, 10000))  # slurmctld's own errors, and those of the request's parser
@@ -53,13 +59,12 @@ class RestSlurm:
 
     async def __aenter__(self) -> Self:
         # A submit on a connection that had gone stale could not be told from one whose reply was lost.
-        connector = aiohttp.TCPConnector(ssl=self._tls, force_close=True)
-        timeout = aiohttp.ClientTimeout(total=self._settings.timeout_seconds)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self._http = httpx.AsyncClient(verify=self._tls, limits=limits, timeout=None, trust_env=False)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._http.aclose()
 
     async def states(self) -> dict[int, tuple[str, ...]]:
         return (await self._call("states", "GET", "jobs/state/", wire.States)).by_id()
@@ -150,27 +155,25 @@ class RestSlurm:
 
     async def _send(self, method: str, path: str, body: object, user: str | None) -> bytearray:
         """Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
-        headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), "Accept": "application/json"}
-        headers["Connection"] = "keep-alive"  # to "close", slurmrestd 24.11 writes a header after the body
+        headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), **_PLAIN_JSON}
         if user:
             headers["X-SLURM-USER-NAME"] = user
         url = f"{self._settings.url}/slurm/{path}"
         try:
-            async with self._session.request(
-                method, url, json=body, headers=headers, allow_redirects=False
-            ) as response:
+            async with (
+                asyncio.timeout(self._settings.timeout_seconds),
+                self._http.stream(method, url, json=body, headers=headers) as response,
+            ):
                 content = bytearray()
-                async for chunk in response.content.iter_any():
+                async for chunk in response.aiter_raw():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
                         raise SlurmError(f"slurmrestd's reply is larger than {MAX_REPLY_BYTES} bytes")
         except TimeoutError:
             raise SlurmError(f"slurmrestd did not answer within {self._settings.timeout_seconds:g} s") from None
-        except aiohttp.ClientResponseError:
-            raise SlurmError("slurmrestd's reply is not HTTP") from None
-        except aiohttp.ClientError as error:
-            raise SlurmError(f"cannot reach slurmrestd: {error}") from None
-        _check(response.status, content)
+        except (httpx.HTTPError, OSError) as error:
+            raise SlurmError(f"cannot reach slurmrestd: {str(error) or 'the connection broke'}") from None
+        _check(response.status_code, content)
         return content
 
 

@@ -1,6 +1,7 @@
 """slurmrestd's JSON, v0.0.40 and later."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, field
@@ -111,18 +112,19 @@ class NodeInfo(Struct):
     features: tuple[str, ...] = ()
 
     def to_node(self) -> SlurmNode:
-        return SlurmNode(self.name, self.state, node_gres(self.gres), self.reason, self.features)
+        return slurm_node(self.name, self.state, self.gres, self.reason, self.features)
 
 
 class Nodes(Struct):
     nodes: list[NodeInfo]
 
 
-def node_gres(text: str) -> tuple[Gres, ...]:
-    try:
-        return parse_gres(text)
-    except Invalid:
-        return ()  # one odd node must not hide all the others
+def slurm_node(name: str, states: frozenset[str], gres: str, reason: str, features: tuple[str, ...]) -> SlurmNode:
+    parsed: tuple[Gres, ...] = ()
+    with suppress(Invalid):  # one odd node must not hide all the others
+        parsed = parse_gres(gres)
+    in_service = states.isdisjoint(("DRAIN", "DOWN", "FAIL"))  # 24.11 keeps the reason of a drain that is over
+    return SlurmNode(name, states, parsed, "" if in_service else reason, features)
 
 
 def submission(spec: JobSpec) -> dict[str, Any]:
