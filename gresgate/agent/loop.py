@@ -34,7 +34,7 @@ class Agent:
         self._carver = carver
         self._records = Cache.of_one(kube, paths.GPU_NODES, name, GpuNode)
         self._nodes = Cache(kube, paths.NODES, NodeManifest, Node.of, only(name))
-        self._preparing: dict[asyncio.Future[Prepared], Claim] = {}
+        self._preparing: dict[asyncio.Future[Prepared | None], Claim] = {}
         self._status: GpuNodeStatus | None = None
         self._turn = asyncio.Lock()
         self._replaced: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -54,12 +54,13 @@ class Agent:
                 await self._turn.acquire()  # a pass must not outlive its agent
 
     async def prepare(self, claim: Claim) -> Prepared:
-        answer: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Prepared | None] = asyncio.get_running_loop().create_future()
         self._preparing[answer] = claim
         self._passes.add(None)
         try:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(answer, _PREPARE_SECONDS)
+                if prepared := await asyncio.wait_for(answer, _PREPARE_SECONDS):
+                    return prepared
             raise NotPrepared(self._why_not_prepared(claim))
         finally:
             del self._preparing[answer]
@@ -86,10 +87,12 @@ class Agent:
         except DriverReplaced as error:
             self._replaced.set_exception(error)
             return None
-        for answer, claim in asked.items():
-            if claim in prepared and not answer.done():
-                answer.set_result(prepared[claim])
         self._status = status
+        doomed = {fault.pod_uid for fault in status.faults if fault.fatal}
+        hopeless = {claim_of(allocation) for allocation in record.spec.allocations if allocation.pod.uid in doomed}
+        for answer, claim in asked.items():
+            if not answer.done() and (claim in prepared or claim in hopeless):
+                answer.set_result(None if claim in hopeless else prepared[claim])
         self._reports.add(None)
         troubled = not status.surveyed or status.faults or any(piece.problem for piece in status.slices)
         return _RETRY_SECONDS if troubled or (status.problem and record.spec.allocations) else _SURVEY_SECONDS

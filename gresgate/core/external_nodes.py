@@ -12,6 +12,7 @@ from gresgate.core.slurm_nodes import SlurmNode, labelled_name
 
 class ExternalNode(NamedTuple):
     name: str
+    address: str  # without one, slurmctld stalls for seconds on a name that does not resolve
     cpus: int
     mebibytes: int
     gres: tuple[Gres, ...]
@@ -24,13 +25,15 @@ class ExternalNode(NamedTuple):
 
 
 def external_node(node: Node, record: GpuNode | None, mig_gres: str, feature: str) -> ExternalNode | None:
-    if node.labels.get(names.EXTERNAL_NODE) != "true":
+    if node.labels.get(names.EXTERNAL_NODE) != "true" or not node.address:
         return None
     static = [Gres("gpu", name.removeprefix(names.MIG_PREFIX), n) for name, n in node.advertised_slices.items()]
     gres = (Gres("gpu", "", node.whole_gpus), *static, Gres(mig_gres, "", _compute_slices(record) if record else 0))
     cpus, memory = node.allocatable.get("cpu", 1), node.allocatable.get("memory", 0)
     name = labelled_name(node) or node.name
-    return ExternalNode(name, max(cpus, 1), max(memory // 2**20, 1), tuple(g for g in gres if g.units), (feature,))
+    return ExternalNode(
+        name, node.address, max(cpus, 1), max(memory // 2**20, 1), tuple(g for g in gres if g.units), (feature,)
+    )
 
 
 def _compute_slices(record: GpuNode) -> int:

@@ -27,7 +27,13 @@ class _NodeInfo(Record, frozen=True, rename={"boot_id": "bootID", "runtime": "co
     runtime: str = ""
 
 
+class _Address(Record, frozen=True):
+    type: str
+    address: str
+
+
 class _Status(Record, frozen=True):
+    addresses: tuple[_Address, ...] = ()
     allocatable: dict[str, Quantity] = {}
     conditions: tuple[Condition, ...] = ()
     node_info: _NodeInfo = _NodeInfo()
@@ -52,6 +58,7 @@ class Node(Record, frozen=True):
     cordoned: bool = False
     boot_id: str = ""
     runtime: str = ""
+    address: str = ""
     allocatable: dict[str, int] = {}
 
     @classmethod
@@ -66,6 +73,7 @@ class Node(Record, frozen=True):
             cordoned=spec.unschedulable,
             boot_id=status.node_info.boot_id,
             runtime=status.node_info.runtime,
+            address=next((a.address for a in status.addresses if a.type == "InternalIP"), ""),
             allocatable={name: int(amount(n)) for name, n in status.allocatable.items() if _is_counted(name)},
         )
 

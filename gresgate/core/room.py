@@ -1,5 +1,6 @@
 """What one node can take now."""
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -32,13 +33,22 @@ class Room:
     def fit(self, pod: Pod) -> Packing | None:
         if not self.open_to(pod):
             return None
-        key = profiles, barred = pod.demand.profiles, self._reserved_against(pod)
-        if key not in self._packings:
-            self._packings[key] = pack({uuid: gpu for uuid, gpu in self.gpus.items() if uuid not in barred}, profiles)
-        return self._packings[key]
+        barred = self._reserved_against(pod)
+        packing = self._pack(pod.demand.profiles, barred)
+        if packing or not barred or pod.gated:
+            return packing
+        # It was released before the reservation was made, and may use those GPUs as a last resort.
+        packing = self._pack(pod.demand.profiles, ())
+        return packing and packing._replace(cost=(math.inf, 0))
 
     def could_ever_fit(self, pod: Pod) -> bool:
         return pack(self.emptied, pod.demand.profiles) is not None
+
+    def _pack(self, profiles: tuple[str, ...], barred: tuple[str, ...]) -> Packing | None:
+        if (profiles, barred) not in self._packings:
+            gpus = {uuid: gpu for uuid, gpu in self.gpus.items() if uuid not in barred}
+            self._packings[profiles, barred] = pack(gpus, profiles)
+        return self._packings[profiles, barred]
 
     def _reserved_against(self, pod: Pod) -> tuple[str, ...]:
         reservation = self.record.spec.reservation

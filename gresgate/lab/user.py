@@ -34,7 +34,9 @@ class User:
         **spec: Any,
     ) -> Json:
         metadata = {"name": name, "labels": labels, "annotations": annotations}
-        return self.api.create(pods_path(self.namespace), {"metadata": metadata, "spec": {"containers": [container(limits)], **spec}})
+        return self.api.create(
+            pods_path(self.namespace), {"metadata": metadata, "spec": {"containers": [container(limits)], **spec}}
+        )
 
     def delete(self, name: str, **query: str) -> None:
         self.api.delete(pod_path(self.namespace, name), **query)
@@ -58,7 +60,9 @@ class User:
 
     def events(self, name: str) -> dict[str, str]:
         """The latest message of each reason."""
-        events = self.api.items(paths.namespaced("v1", self.namespace, "events"), fieldSelector=f"involvedObject.name={name}")
+        events = self.api.items(
+            paths.namespaced("v1", self.namespace, "events"), fieldSelector=f"involvedObject.name={name}"
+        )
         return {e["reason"]: e["message"] for e in sorted(events, key=lambda e: int(e["metadata"]["resourceVersion"]))}
 
     def until_ready(self, name: str) -> Json:

@@ -1,7 +1,8 @@
 """slurmrestd's JSON, v0.0.40 and later."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from msgspec import Struct, field
@@ -158,9 +159,20 @@ def submission(spec: JobSpec) -> dict[str, Any]:
 
 
 def node_line(node: ExternalNode) -> str:
-    line = f"NodeName={node.name} State=EXTERNAL CPUs={node.cpus} RealMemory={node.mebibytes}"
-    gres = f" Gres={','.join(map(str, node.gres))}" if node.gres else ""
+    line = f"NodeName={node.name} NodeAddr={node.address} State=EXTERNAL CPUs={node.cpus} RealMemory={node.mebibytes}"
+    gres = f' Gres={",".join(map(str, node.gres))} GresConf="{"+".join(_gres_conf(node.gres))}"' if node.gres else ""
     return f"{line} Features={','.join(node.features)}{gres}"
+
+
+def _gres_conf(gres: Iterable[Gres]) -> Iterator[str]:
+    """Slurm drops a GPU that has no file, though nothing ever opens those of an external node."""
+    files = count()
+    for item in gres:
+        kind = f"name={item.name}" + (f",type={item.type}" if item.type else "")
+        if item.name == "gpu":
+            yield from (f"{kind},count=1,file=/dev/nvidia{next(files)}" for _ in range(item.units))
+        else:
+            yield f"{kind},count={item.units}"
 
 
 def _number(value: int) -> dict[str, Any] | None:

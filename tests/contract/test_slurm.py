@@ -72,7 +72,9 @@ async def simulated(plan):
 
 
 def rest(lab, case, **settings):
-    settings = SlurmSettings(url=lab.plan.slurm_url, user=SLURM_USER, **(settings or {"token_file": lab.plan.slurm_token}))
+    settings = SlurmSettings(
+        url=lab.plan.slurm_url, user=SLURM_USER, **(settings or {"token_file": lab.plan.slurm_token})
+    )
     version = CASES[case][1]
     return RestSlurm(settings, [version]) if version else RestSlurm(settings)
 
@@ -161,7 +163,9 @@ async def test_a_gang_holds_one_seat_on_each_node(slurm, spec):
 
 
 @pytest.mark.parametrize(
-    ("gres", "node"), [(Gres("mig", "", 7), "hpc-mig-0"), (Gres("gpu", "nvidia_h100_80gb_hbm3_1g.10gb", 1), "hpc-static-0")], ids=["carved", "static"]
+    ("gres", "node"),
+    [(Gres("mig", "", 7), "hpc-mig-0"), (Gres("gpu", "nvidia_h100_80gb_hbm3_1g.10gb", 1), "hpc-static-0")],
+    ids=["carved", "static"],
 )
 async def test_slices_are_counted(slurm, spec, gres, node):
     jobs = [await running(slurm, spec, seat=Seat(gres=(gres,))) for _ in range(2)]
@@ -225,7 +229,7 @@ async def test_nodes_are_listed_drained_and_undrained(slurm, lab):
 
 async def test_a_node_is_registered_where_slurm_can_and_refused_where_it_cannot(slurm, lab, spec):
     gres = (Gres("gpu", "", 4), Gres("mig", "", 21))
-    node = ExternalNode("extra-0", 8, 4096, gres, ("gresgate-contract",))
+    node = ExternalNode("extra-0", "127.0.0.1", 8, 4096, gres, ("gresgate-contract",))
     if lab.plan.shape.slurm_suite != "forky":
         with pytest.raises(Refused, match="needs slurmrestd"):
             await slurm.register(node)

@@ -41,7 +41,11 @@ def test_a_pod_that_asks_for_no_gpu_is_unchanged(lab, mig):
 
 
 def test_each_container_sees_its_own_slices_and_an_init_container_borrows(lab, mig):
-    containers = [container({"1g.10gb": 2, "2g.20gb": 1}, "left"), container({"3g.40gb": 1}, "right"), container({}, "log")]
+    containers = [
+        container({"1g.10gb": 2, "2g.20gb": 1}, "left"),
+        container({"3g.40gb": 1}, "right"),
+        container({}, "log"),
+    ]
     mig.create("many", {}, containers=containers, initContainers=[container({"3g.40gb": 1}, "warm")])
     seen = slices_seen(mig.until_ready("many"))
     assert sorted(piece.split("/")[1] for piece in seen["left"].split(",")) == ["1g.10gb", "1g.10gb", "2g.20gb"]
@@ -105,20 +109,24 @@ def test_a_large_pod_is_not_starved_by_an_endless_stream_of_small_ones(lab, mig)
 
 def test_a_released_pod_that_cannot_be_scheduled_stops_holding_room(mig):
     mig.create("greedy", WHOLE | {"cpu": 1000})
-    mig.until("greedy", "be unschedulable", lambda: mig.condition("greedy", "PodScheduled").get("reason") == "Unschedulable")
+    mig.until(
+        "greedy", "be unschedulable", lambda: mig.condition("greedy", "PodScheduled").get("reason") == "Unschedulable"
+    )
     mig.create("modest", WHOLE)
     mig.until_ready("modest")
 
 
 def test_a_pod_that_the_extender_refused_binds_when_room_appears(lab, mig):
     """The scheduler hears nothing of a slice that is destroyed, and would not try again for minutes."""
-    mig.create("late", WHOLE | {"example.com/licence": 1})
+    mig.create("hog", {"cpu": 60})
+    mig.until_ready("hog")
+    mig.create("late", WHOLE | {"cpu": 10})
     mig.until("late", "be released", lambda: "schedulingGates" not in mig.pod("late")["spec"])
     foreign = {"gpu": 0, "profile": "1g.10gb", "start": 0, "size": 1}
     lab.order("mig-0", "carve_by_hand", **foreign)
     patch_node(lab, "mig-0", {"metadata": {"labels": {"survey": "1"}}})
     wait_for(lambda: gpu_node(lab, "mig-0")["status"].get("slices"), "the agent to see the slice")
-    lab.api.patch(f"{paths.NODES}/mig-0/status", {"status": {"allocatable": {"example.com/licence": "1"}}})
+    mig.delete("hog")
     mig.until("late", "be refused", lambda: "no room" in mig.condition("late", "PodScheduled")["message"])
     lab.order("mig-0", "carve_by_hand", **foreign, destroy=True)
     mig.until_ready("late")
@@ -173,7 +181,11 @@ def test_restricted_pod_security_and_a_quota_on_slices_work_as_before(lab):
     lab.api.create(quotas, {"metadata": {"name": "slices"}, "spec": {"hard": {"requests.nvidia.com/mig-1g.10gb": "1"}}})
     wait_for(lambda: lab.api.get(f"{quotas}/slices")["status"].get("used"), "the quota to be counted")
     confined = {"allowPrivilegeEscalation": False, "runAsNonRoot": True, "capabilities": {"drop": ["ALL"]}}
-    spec = {"containers": [container(SMALL) | {"securityContext": confined | {"seccompProfile": {"type": "RuntimeDefault"}}}]}
+    spec = {
+        "containers": [
+            container(SMALL) | {"securityContext": confined | {"seccompProfile": {"type": "RuntimeDefault"}}}
+        ]
+    }
     user.create("first", {}, **spec)
     user.until_ready("first")
     with pytest.raises(ApiError, match="exceeded quota"):
@@ -183,7 +195,9 @@ def test_restricted_pod_security_and_a_quota_on_slices_work_as_before(lab):
 def test_a_refused_claim_is_shown_and_blocks_nobody(lab, mig):
     user = namespace(lab, "no-claims")
     quotas = paths.namespaced("v1", "no-claims", "resourcequotas")
-    lab.api.create(quotas, {"metadata": {"name": "none"}, "spec": {"hard": {"count/resourceclaims.resource.k8s.io": "0"}}})
+    lab.api.create(
+        quotas, {"metadata": {"name": "none"}, "spec": {"hard": {"count/resourceclaims.resource.k8s.io": "0"}}}
+    )
     wait_for(lambda: lab.api.get(f"{quotas}/none")["status"].get("used"), "the quota to be counted")
     user.create("denied", WHOLE)
     user.until_waiting("denied", "ClaimRefused", "exceeded quota")
@@ -192,7 +206,10 @@ def test_a_refused_claim_is_shown_and_blocks_nobody(lab, mig):
 
 
 def test_a_user_scheduler_is_overridden_with_a_warning_and_volcano_is_refused(lab, mig):
-    pod = {"metadata": {"name": "jupyter"}, "spec": {"containers": [container(SMALL)], "schedulerName": "hub-user-scheduler"}}
+    pod = {
+        "metadata": {"name": "jupyter"},
+        "spec": {"containers": [container(SMALL)], "schedulerName": "hub-user-scheduler"},
+    }
     assert "in place of 'hub-user-scheduler'" in lab.api.http.post(pods_path("mig"), json=pod).headers["Warning"]
     mig.until_ready("jupyter")
     with pytest.raises(ApiError, match="'volcano' would bind the pod without its slice"):

@@ -162,7 +162,10 @@ def test_a_slice_that_is_in_use_keeps_its_slots_shows_why_and_is_retried(lab, mi
 
 
 def test_slices_that_gresgate_did_not_make_stay_even_when_the_node_leaves_its_pool(lab, mig):
-    foreign = [{"gpu": 0, "profile": "7g.80gb", "start": 0, "size": 8}, {"gpu": 1, "profile": "4g.40gb", "start": 0, "size": 4}]
+    foreign = [
+        {"gpu": 0, "profile": "7g.80gb", "start": 0, "size": 8},
+        {"gpu": 1, "profile": "4g.40gb", "start": 0, "size": 4},
+    ]
     for piece in foreign:
         lab.order(NODE, "carve_by_hand", **piece)
     survey(lab)
@@ -170,7 +173,10 @@ def test_slices_that_gresgate_did_not_make_stay_even_when_the_node_leaves_its_po
     mig.create("pod", {"3g.40gb": 1}, **HERE)
     assert slices_seen(mig.until_ready("pod")) == {"main": "gpu1/3g.40gb/4"}
     patch_node(lab, NODE, {"metadata": {"labels": {POOL_LABEL: None}}})
-    wait_for(lambda: "carve" not in gpu_node(lab, NODE)["spec"] or not gpu_node(lab, NODE)["spec"]["carve"], "the node to close")
+    wait_for(
+        lambda: "carve" not in gpu_node(lab, NODE)["spec"] or not gpu_node(lab, NODE)["spec"]["carve"],
+        "the node to close",
+    )
     assert len(lab.gpus(NODE)) == 3
     mig.delete("pod")
     wait_for(lambda: not gpu_node(lab, NODE), "the empty GpuNode to go")

@@ -53,7 +53,12 @@ def test_a_pod_binds_only_when_its_job_runs_and_the_job_ends_with_the_pod(hpc, s
     slurm.scancel(batch)
     hpc.until_ready("pod")
     job = slurm.job(hpc.job_of("pod"))
-    assert (job["job_state"], job["nodes"], job["user_name"], job["name"]) == (["RUNNING"], "hpc-0", TENANT_USER, "hpc/pod")
+    assert (job["job_state"], job["nodes"], job["user_name"], job["name"]) == (
+        ["RUNNING"],
+        "hpc-0",
+        TENANT_USER,
+        "hpc/pod",
+    )
     hpc.delete("pod")
     until_state(slurm, job["job_id"], "CANCELLED")
 
@@ -70,14 +75,16 @@ def test_a_pod_without_gpus_and_a_daemon_sets_pod_get_no_job(lab, hpc, slurm):
 def test_the_job_is_sized_from_the_final_pod(hpc, slurm):
     sidecar = container({"cpu": "500m", "memory": "1Gi"}, "proxy") | {"restartPolicy": "Always"}
     inits = [sidecar, container({"cpu": 4, "memory": "1G"}, "unpack")]
-    job = slurm.job(bound(hpc, "pod", GPU | {"cpu": "1.5", "memory": "16Gi"}, initContainers=inits, activeDeadlineSeconds=3601))
+    job = slurm.job(
+        bound(hpc, "pod", GPU | {"cpu": "1.5", "memory": "16Gi"}, initContainers=inits, activeDeadlineSeconds=3601)
+    )
     sizes = [job[field]["number"] for field in ("cpus_per_task", "memory_per_node", "time_limit")]
     assert (sizes, job["tres_per_node"]) == ([5, 17 * 1024, 61], "gres/gpu:1")
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "requeued", "suspended", "preempted", "timed-out", "node-failed"])
 def test_a_crash_looping_pod_goes_with_its_job_and_its_neighbour_stays(lab, hpc, slurm, ending):
-    job = bound(hpc, "doomed", NODE, annotations=CRASH_LOOP | settings(timelimit="60"), **HERE)
+    job = bound(hpc, "doomed", NODE, annotations=CRASH_LOOP | settings(timelimit="60", exclusive="true"), **HERE)
     bound(hpc, "neighbour", **on("hpc-1"))
     command = lab.real_slurm.command
     match ending:
@@ -97,12 +104,14 @@ def test_a_crash_looping_pod_goes_with_its_job_and_its_neighbour_stays(lab, hpc,
     assert f"Slurm job {job}" in hpc.events("doomed")["JobEnded"]
     assert is_untouched(hpc, "neighbour")
     if ending == "node-failed":
-        command("scontrol", "update", "node=hpc-0", "state=resume")
+        wait_for(lambda: slurm.node("hpc-0")["state"] == ["IDLE"], "the node to return to service")
 
 
 def test_a_preemption_with_grace_time_ends_the_pod_before_the_job(hpc, slurm):
-    job = bound(hpc, "pod", NODE, annotations=settings(partition="grace") | {"lab.gresgate.io/stop-seconds": "1"}, **HERE)
-    urgent = slurm.sbatch("gpu:2", partition="high", **ONLY_HERE)
+    job = bound(
+        hpc, "pod", NODE, annotations=settings(partition="grace") | {"lab.gresgate.io/stop-seconds": "1"}, **HERE
+    )
+    urgent = slurm.sbatch("gpu:2", TENANT_USER, partition="high", **ONLY_HERE)
     hpc.until_gone("pod")
     assert hpc.events("pod")["JobEnded"] == f"Slurm job {job} is being preempted"
     until_state(slurm, urgent, "RUNNING")
@@ -114,7 +123,11 @@ def test_the_successor_gets_the_gpus_only_after_the_old_pod_has_gone(hpc, slurm,
     job = bound(hpc, "old", NODE, annotations=stubborn, terminationGracePeriodSeconds=600, **HERE)
     if successor == "pod":
         hpc.create("new", NODE, **HERE)
-    waiting = slurm.sbatch("gpu:2", **ONLY_HERE) if successor == "sbatch" else hpc.until("new", "get a job", lambda: hpc.job_of("new"))
+    waiting = (
+        slurm.sbatch("gpu:2", **ONLY_HERE)
+        if successor == "sbatch"
+        else hpc.until("new", "get a job", lambda: hpc.job_of("new"))
+    )
     slurm.scancel(job)
     hpc.until("old", "be disrupted", lambda: hpc.condition("old", "DisruptionTarget").get("reason") == "JobEnded")
     until_state(slurm, waiting, "RUNNING")
@@ -225,7 +238,10 @@ def test_a_cancel_that_failed_in_an_outage_is_made_after_a_restart(lab, hpc, slu
 
 def test_settings_come_from_the_root_owner_in_either_spelling_within_the_tenants_bounds(lab, slurm):
     user = namespace(lab, "bounded")
-    template = {"metadata": {"labels": {"app": "a"}, "annotations": settings(**{"job-name": "a; b"})}, "spec": {"containers": [container(GPU)]}}
+    template = {
+        "metadata": {"labels": {"app": "a"}, "annotations": settings(**{"job-name": "a; b"})},
+        "spec": {"containers": [container(GPU)]},
+    }
     metadata = {"name": "app", "annotations": {"slurmjob.slinky.slurm.net/timelimit": "90"}}
     spec = {"selector": {"matchLabels": {"app": "a"}}, "template": template}
     lab.api.create(paths.namespaced("apps/v1", "bounded", "deployments"), {"metadata": metadata, "spec": spec})
@@ -234,7 +250,12 @@ def test_settings_come_from_the_root_owner_in_either_spelling_within_the_tenants
     job, default = slurm.job(user.job_of(name)), slurm.job(bound(user, "default"))
     assert (job["name"], job["partition"], job["time_limit"]["number"]) == ("a; b", "grace", 90)
     assert default["time_limit"]["number"] == 120
-    refusals = {"partition": ("high", "not allowed"), "timelimit": ("2d", "above"), "user-id": ("0", "cannot choose"), "partiton": ("k8s", "did you mean")}
+    refusals = {
+        "partition": ("high", "not allowed"),
+        "timelimit": ("2d", "above"),
+        "user-id": ("0", "cannot choose"),
+        "partiton": ("k8s", "did you mean"),
+    }
     for key, (value, words) in refusals.items():
         with pytest.raises(ApiError, match=words):
             user.create("refused", GPU, annotations=settings(**{key: value}))

@@ -27,6 +27,8 @@ from gresgate.nvml.api import Mode
 
 log = logging.getLogger(__name__)
 
+_LOOPBACK = {"type": "InternalIP", "address": "127.0.0.1"}
+
 
 class Machine:
     def __init__(self, plan: Plan, node: PlannedNode, kube: Kube, pods: Cache[PlayedPod]) -> None:
@@ -125,7 +127,7 @@ class Machine:
             resources[names.MIG_PREFIX + STATIC_PROFILE] = str(STATIC_SLICES)
         return {
             "metadata": {"name": self._node.name, "labels": labels},
-            "status": {"capacity": resources, "allocatable": resources},
+            "status": {"capacity": resources, "allocatable": resources, "addresses": [_LOOPBACK]},
         }
 
     def _begin(self, part: str, work: Coroutine[Any, Any, None]) -> None:

@@ -14,7 +14,13 @@ class Operator:
     def __init__(self, plan: Plan) -> None:
         headers = {"X-SLURM-USER-TOKEN": token(plan)}
         base = f"{plan.slurm_url}/slurm/v0.0.42/"
-        self._http = httpx.Client(base_url=base, headers=headers, timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+        self._http = httpx.Client(
+            base_url=base,
+            headers=headers,
+            timeout=30,
+            trust_env=False,
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
 
     def sbatch(self, gres: str, user: str = "", **fields: Any) -> int:
         job = {
@@ -49,7 +55,9 @@ class Operator:
 
     def _call(self, method: str, path: str, body: Json | None = None, user: str = "") -> Json:
         try:
-            reply = self._http.request(method, path, json=body, headers={"X-SLURM-USER-NAME": user} if user else {}).json()
+            reply = self._http.request(
+                method, path, json=body, headers={"X-SLURM-USER-NAME": user} if user else {}
+            ).json()
         except (httpx.HTTPError, ValueError) as error:
             raise LabError(f"slurmrestd: {method} {path}: {error}") from None
         if reply.get("errors"):
