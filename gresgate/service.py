@@ -21,6 +21,7 @@ from gresgate.extender.routes import extender_routes
 from gresgate.kube.client import Kube
 from gresgate.reconcilers.leader import lead
 from gresgate.slurm.api import Slurm
+from gresgate.slurm.library import LibrarySlurm
 from gresgate.slurm.rest import RestSlurm
 from gresgate.status.debug import debug_routes
 from gresgate.status.health import health_routes
@@ -55,13 +56,7 @@ async def serve(settings: Settings, identity: str) -> None:
 def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
     if settings is None:
         return nullcontext()
-    if settings.backend == "rest":
-        return RestSlurm(settings)
-    try:
-        from gresgate.slurm.library import LibrarySlurm
-    except ImportError as error:
-        raise Invalid(f"slurm.backend is pyslurm, which does not import ({error}); install gresgate[pyslurm]") from None
-    return nullcontext(LibrarySlurm(settings))
+    return RestSlurm(settings) if settings.backend == "rest" else LibrarySlurm(settings)
 
 
 class _Listener(uvicorn.Server):

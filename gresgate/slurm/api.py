@@ -15,6 +15,8 @@ trap 'gone=1' USR1
 until [ "$ended" ] && [ "$gone" ]; do sleep 60 & wait $!; done
 """
 
+NO_SUCH_JOB, ALREADY_DONE = 2017, 2021
+
 
 class SlurmError(Exception):
     """Slurm gave no answer that can be trusted. A write may or may not have happened."""
@@ -22,6 +24,11 @@ class SlurmError(Exception):
 
 class Refused(SlurmError):
     """Slurm understood, and said no. The message is in its words."""
+
+
+def is_refusal(error_number: int) -> bool:
+    """slurmctld's own errors, and those of slurmrestd's parser. The others are about reaching it."""
+    return error_number // 1000 in (2, 9)
 
 
 class Slurm(Protocol):

@@ -22,7 +22,7 @@ from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job, Phase
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.slurm import wire
-from gresgate.slurm.api import Refused, SlurmError
+from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError, is_refusal
 from gresgate.slurm.tokens import current_token
 
 _T = TypeVar("_T")
@@ -33,8 +33,6 @@ _FIRST_WITH_EXTERNAL_JOBS, _FIRST_WITH_NEW_NODES = 43, 44
 MAX_REPLY_BYTES = 64 * 2**20  # 800,000 job states, or 30,000 nodes
 _PLAIN_JSON = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
-_NO_SUCH_JOB, _ALREADY_DONE = 2017, 2021
-_REFUSALS = (range(2000, 3000), range(9000, 10000))  # slurmctld's own errors, and those of the request's parser
 
 
 class _NotServed(SlurmError):
@@ -73,7 +71,7 @@ class RestSlurm:
         try:
             reply = await self._call("job", "GET", f"job/{job_id}", wire.Jobs, user=user)
         except _Refusal as refusal:
-            if refusal.number == _NO_SUCH_JOB:
+            if refusal.number == NO_SUCH_JOB:
                 return Gone()
             raise
         for info in reply.jobs:
@@ -102,7 +100,7 @@ class RestSlurm:
         try:
             await self._call("cancel", "DELETE", f"job/{job.id}", wire.Reply, user=job.user)
         except _Refusal as refusal:
-            if refusal.number not in (_NO_SUCH_JOB, _ALREADY_DONE):
+            if refusal.number not in (NO_SUCH_JOB, ALREADY_DONE):
                 raise
 
     async def nodes(self) -> dict[str, SlurmNode]:
@@ -185,7 +183,7 @@ def _check(status: int, content: bytearray) -> None:
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         problems = None
     for problem in problems or ():
-        if any(problem.error_number in numbers for numbers in _REFUSALS):
+        if is_refusal(problem.error_number):
             raise _Refusal(problem)
     if problems:
         raise SlurmError(f"Slurm reports: {problems[0]}")

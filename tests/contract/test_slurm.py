@@ -23,6 +23,7 @@ from gresgate.lab.slurm.programs import why_no_real_slurm
 from gresgate.lab.slurm.sim_server import SimSlurm
 from gresgate.lab.startup import lay_out
 from gresgate.slurm.api import Refused, SlurmError
+from gresgate.slurm.library import LibrarySlurm
 from gresgate.slurm.rest import RestSlurm
 from tests.support.tiers import require
 
@@ -87,9 +88,7 @@ async def slurm(lab, case, monkeypatch):
         if case == "pyslurm":
             monkeypatch.setenv("SLURM_CONF", lab.real_slurm.environment["SLURM_CONF"])
             monkeypatch.setenv("PATH", str(lab.real_slurm.programs), prepend=":")
-            from gresgate.slurm.library import LibrarySlurm
-
-            backend = LibrarySlurm(SlurmSettings(backend="pyslurm"))
+            backend = await stack.enter_async_context(LibrarySlurm(SlurmSettings(backend="pyslurm")))
         else:
             backend = await stack.enter_async_context(rest(lab, case))
         yield backend

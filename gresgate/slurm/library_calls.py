@@ -1,0 +1,133 @@
+"""What the pyslurm backend's worker processes do. Importing pyslurm reads slurm.conf, so only they import it."""
+
+import importlib
+import pwd
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from gresgate.core.durations import UNLIMITED
+from gresgate.core.job_spec import MCS_LABEL, JobSpec
+from gresgate.core.jobs import Gone, Job, Phase, Tag
+from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, PLACEHOLDER_SCRIPT, Refused, SlurmError, is_refusal
+from gresgate.slurm.hosts import expand
+from gresgate.slurm.wire import slurm_node
+
+_T = TypeVar("_T")
+_SHARING = {"User": "user", "MCS": "mcs", "Node": "no"}
+
+
+@cache
+def _pyslurm() -> Any:
+    return importlib.import_module("pyslurm")
+
+
+def guarded(call: Callable[..., _T], *arguments: object) -> _T:
+    try:
+        return call(*arguments)
+    except (ImportError, OSError, KeyError, ValueError) as error:
+        raise SlurmError(f"pyslurm: {error}") from None
+    except _pyslurm().RPCError as error:
+        raise (Refused if is_refusal(error.errno) else SlurmError)(error.msg) from None
+
+
+def states() -> dict[int, tuple[str, ...]]:
+    """pyslurm can only load every field of every job. squeue makes the cheap request that slurmrestd makes."""
+    command = ["squeue", "--only-job-state", "--states=all", "--noheader", "--format=%i %T"]
+    listed = subprocess.run(command, capture_output=True, text=True)
+    if listed.returncode:
+        raise SlurmError(listed.stderr.strip())
+    return {int(job_id): (state,) for job_id, state in map(str.split, listed.stdout.splitlines()) if job_id.isdecimal()}
+
+
+def job(job_id: int) -> Job | Gone:
+    try:
+        info = _pyslurm().Job.load(job_id)
+    except _pyslurm().RPCError as error:
+        if error.errno == NO_SUCH_JOB:
+            return Gone()
+        raise
+    tag = Tag.read(info.comment or "")
+    return Job(
+        id=job_id,
+        states=(info.state,),
+        user=info.user_name if tag else "",
+        tag=tag,
+        nodes=expand(info.allocated_nodes) if tag else (),
+        excluded=frozenset(expand(info.excluded_nodes) if tag else ()),
+        restarts=info.requeue_count,
+        reason=info.state_reason,
+        start_time=info.start_time or 0,
+        end_time=info.end_time or 0,
+        preempted=bool(info.preempt_time),
+    )
+
+
+def submit(spec: JobSpec) -> int:
+    settings, seat, account = spec.settings, spec.seat, pwd.getpwnam(spec.user)
+    fields = {
+        "name": spec.name,
+        "comment": str(spec.tag),
+        "user_id": account.pw_uid,
+        "group_id": account.pw_gid,
+        "working_directory": "/",
+        "standard_output": "/dev/null",
+        "environment": {"PATH": "/usr/bin:/bin"},
+        "nodes": spec.nodes,
+        "ntasks": spec.nodes,
+        "ntasks_per_node": 1,
+        "cpus_per_task": seat.cpus,
+        "memory_per_node": seat.mebibytes,
+        "gres_per_node": {str(item).rpartition(":")[0]: item.units for item in seat.gres},
+        "resource_sharing": _SHARING.get(seat.isolation),
+        "mcs_label": MCS_LABEL if seat.isolation == "MCS" else "",
+        "excluded_nodes": sorted(spec.excluded),
+        "time_limit": "unlimited" if settings.timelimit == UNLIMITED else settings.timelimit,
+        "partitions": settings.partition,
+        "reservations": settings.reservation,
+        **{name: getattr(settings, name) for name in ("priority", "account", "qos", "constraints", "licenses", "wckey")},
+    }
+    with tempfile.NamedTemporaryFile("w") as script:
+        script.write(PLACEHOLDER_SCRIPT)
+        script.flush()
+        return int(_pyslurm().JobSubmitDescription(script=script.name, **{k: v for k, v in fields.items() if v}).submit())
+
+
+def exclude(job_id: int, excluded: list[str]) -> None:
+    """pyslurm takes an empty list for "no change"."""
+    done = subprocess.run(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"], capture_output=True, text=True)
+    if done.returncode:
+        raise SlurmError(done.stderr.strip())
+
+
+def cancel(target: Job) -> None:
+    handle = _pyslurm().Job(target.id)
+    if target.phase is Phase.RUNNING:
+        with suppress(_pyslurm().RPCError):
+            handle.send_signal("SIGUSR1", steps="batch")
+    try:
+        handle.cancel()
+    except _pyslurm().RPCError as error:
+        if error.errno not in (NO_SUCH_JOB, ALREADY_DONE):
+            raise
+
+
+def nodes() -> dict[str, SlurmNode]:
+    return {info.name: _node(info) for info in _pyslurm().Nodes.load().values()}
+
+
+def node(name: str) -> SlurmNode:
+    return _node(_pyslurm().Node.load(name))
+
+
+def set_state(name: str, state: str, reason: str | None) -> None:
+    _pyslurm().Node(name).modify(_pyslurm().Node(state=state, reason=reason))
+
+
+def _node(info: Any) -> SlurmNode:
+    gres = ",".join(f"{name}:{units}" for name, units in info.configured_gres.items() if isinstance(units, int))
+    return slurm_node(info.name, frozenset(info.state.split("+")), gres, info.reason or "", tuple(info.available_features))

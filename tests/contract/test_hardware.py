@@ -1,0 +1,168 @@
+"""What the agent relies on of GPUs: from the lab's emulator, from nvidia-ml-py on the stand-in, and from real ones."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gresgate.core.gpu_node import Place
+from gresgate.lab.played.gpus import EmulatedGpus
+from gresgate.lab.played.models import MODELS
+from gresgate.nvml.api import DriverReplaced, HardwareError, Mode
+from gresgate.nvml.driver import Nvml
+from tests.support.fake_nvml import CAPS_MAJOR, FakeNvml
+
+
+class Emulator:
+    def __init__(self, gpus):
+        self.gpus = gpus
+
+    def set_gpu(self, index, mode, busy=False):
+        self.gpus.gpus[index].mode, self.gpus.gpus[index].busy = Mode[mode], busy
+
+    def fail(self, *calls):
+        self.gpus.failing = set(calls)
+
+
+@pytest.fixture(params=["emulator", "nvml"])
+def build(request, tmp_path):
+    def build(model="h100-80gb"):
+        if request.param == "nvml":
+            return Nvml(tmp_path), FakeNvml(tmp_path, model)
+        gpus = EmulatedGpus("node", MODELS[model], 2)
+        return gpus, Emulator(gpus)
+
+    return build
+
+
+@pytest.fixture
+def rig(build):
+    hardware, controls = build()
+    with hardware.opened():
+        gpu = hardware.cards()[0].uuid
+        hardware.enable_mig(gpu)
+        yield hardware, controls, gpu
+
+
+def held(hardware):
+    return sorted((i.profile, i.start, bool(i.devices)) for i in hardware.cards()[0].instances)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_profiles_are_discovered_once_mig_is_on_and_each_can_be_carved_at_each_placement(build, model):
+    hardware, _ = build(model)
+    with hardware.opened():
+        assert [(card.mode, card.model.profiles) for card in hardware.cards()] == [(Mode.OFF, ())] * 2
+        hardware.enable_mig(gpu := hardware.cards()[0].uuid)
+        assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode.OFF]
+        assert hardware.cards()[0].model == MODELS[model].model
+        carve_everywhere(hardware, gpu)
+
+
+def carve_everywhere(hardware, gpu):
+    def card():
+        return next(card for card in hardware.cards() if card.uuid == gpu)
+
+    for profile in card().model.profiles:
+        for start in profile.starts:
+            hardware.create(place := Place(gpu, profile.name, start, profile.size))
+            try:
+                assert [(instance.place, len(instance.devices)) for instance in card().instances] == [(place, 3)]
+            finally:
+                hardware.destroy(place)
+    assert card().instances == ()
+
+
+@pytest.mark.parametrize(
+    ("profile", "start", "size"),
+    [("1g.10gb", 1, 1), ("3g.40gb", 2, 4), ("1g.10gb", 7, 1), ("1g.10gb.me", 5, 1), ("1g.5gb", 5, 1)],
+    ids=["overlap", "bad-start", "eighth-slot", "second-media", "unknown-profile"],
+)
+def test_an_illegal_slice_is_refused(rig, profile, start, size):
+    hardware, _, gpu = rig
+    hardware.create(Place(gpu, "2g.20gb", 0, 2))
+    hardware.create(Place(gpu, "1g.10gb.me", 6, 1))
+    with pytest.raises(HardwareError):
+        hardware.create(Place(gpu, profile, start, size))
+    assert held(hardware) == [("1g.10gb.me", 6, True), ("2g.20gb", 0, True)]
+
+
+def test_slices_share_the_gpus_device_and_no_capability_and_are_destroyed_one_by_one(rig):
+    hardware, _, gpu = rig
+    for start in (0, 1):
+        hardware.create(Place(gpu, "1g.10gb", start, 1))
+    one, other = (set(instance.devices) for instance in hardware.cards()[0].instances)
+    assert [device.major for device in one & other] == [195]
+    assert {device.major for device in one ^ other} == {CAPS_MAJOR}
+    hardware.destroy(Place(gpu, "1g.10gb", 0, 1))
+    assert held(hardware) == [("1g.10gb", 1, True)]
+
+
+@pytest.mark.parametrize(("faults", "left"), [(["compute"], []), (["compute", "destroy"], [("1g.10gb", 0, False)])])
+def test_a_failed_compute_instance_leaves_nothing_or_an_instance_that_can_be_seen(rig, faults, left):
+    hardware, controls, gpu = rig
+    controls.fail(*faults)
+    with pytest.raises(HardwareError):
+        hardware.create(Place(gpu, "1g.10gb", 0, 1))
+    assert held(hardware) == left
+
+
+def test_a_slice_that_is_in_use_stays_listed(rig):
+    hardware, controls, gpu = rig
+    hardware.create(place := Place(gpu, "1g.10gb", 0, 1))
+    controls.fail("destroy")
+    with pytest.raises(HardwareError, match="In use"):
+        hardware.destroy(place)
+    assert [instance.place for instance in hardware.cards()[0].instances] == [place]
+
+
+def test_a_busy_gpu_is_not_put_into_mig_mode_and_a_lost_one_spoils_no_other(rig):
+    hardware, controls, _ = rig
+    controls.set_gpu(1, "OFF", busy=True)
+    with pytest.raises(HardwareError, match="runs a process"):
+        hardware.enable_mig(hardware.cards()[1].uuid)
+    for mode in ("OFF", "LOST", "UNSUPPORTED"):
+        controls.set_gpu(1, mode)
+        assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode[mode]]
+
+
+def test_a_driver_that_is_not_loaded_is_an_error(build):
+    hardware, controls = build()
+    controls.fail("open")
+    with pytest.raises(HardwareError, match="Driver Not Loaded"), hardware.opened():
+        pass
+
+
+def test_nvml_reports_a_pending_mode_an_unreadable_gpu_and_a_replaced_driver_and_lets_go(tmp_path):
+    hardware, fake = Nvml(tmp_path), FakeNvml(tmp_path)
+    fake.set_gpu(0, "OFF", needs_reset=True)
+    fake.set_gpu(1, "ON")
+    fake.fail("list")
+    with hardware.opened():
+        with pytest.raises(HardwareError, match="In use"):
+            hardware.enable_mig(hardware.cards()[0].uuid)
+        assert [card.mode for card in hardware.cards()] == [Mode.NEEDS_RESET, Mode.UNREADABLE]
+    assert fake.library.fakeOpened() == 0
+    fake.fail("mismatch")
+    with pytest.raises(DriverReplaced), hardware.opened():
+        pass
+
+
+def test_nvml_names_devices_by_minor_number_and_slices_outlive_the_process(tmp_path):
+    hardware, fake = Nvml(tmp_path), FakeNvml(tmp_path)
+    fake.set_gpu(0, "ON")
+    script = "import sys, pathlib\nfrom gresgate.nvml.driver import *\nn = Nvml(pathlib.Path(sys.argv[1]))\nwith n.opened(): n.create(Place('GPU-1', '1g.10gb', 3, 1))"
+    subprocess.run([sys.executable, "-c", script, tmp_path], env=os.environ | fake.environment, check=True)
+    with hardware.opened():
+        paths = [device.path for device in hardware.cards()[0].instances[0].devices]
+    assert paths == ["/dev/nvidia1", "/dev/nvidia-caps/nvidia-cap35", "/dev/nvidia-caps/nvidia-cap36"]
+
+
+@pytest.mark.skipif("GRESGATE_TEST_GPU" not in os.environ, reason="opt in with GRESGATE_TEST_GPU=<UUID of an empty MIG GPU>")
+def test_real_hardware():
+    hardware, gpu = Nvml(Path("/proc")), os.environ["GRESGATE_TEST_GPU"]
+    with hardware.opened():
+        assert [(card.mode, card.instances) for card in hardware.cards() if card.uuid == gpu] == [(Mode.ON, ())]
+        carve_everywhere(hardware, gpu)
