@@ -16,13 +16,17 @@ _PACKAGES = (f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}
 
 
 def tool(name: str) -> Path:
-    return cached(f"kubernetes-{KUBERNETES}", lambda prefix: asyncio.run(_install(prefix))) / "bin" / name
+    return conda_packages("kubernetes", *_PACKAGES) / "bin" / name
+
+
+def conda_packages(name: str, *packages: str) -> Path:
+    return cached(f"{name}-{KUBERNETES}", lambda prefix: asyncio.run(_install(packages, prefix)))
 
 
 class _Reporter(rattler.InstallerReporter):
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, packages: tuple[str, ...]) -> None:
         self._progress = progress
-        self._task = progress.add_task(f"Fetching Kubernetes {KUBERNETES}, etcd and helm", total=None)
+        self._task = progress.add_task(f"Fetching {', '.join(packages)}", total=None)
 
     def on_transaction_start(self, total_operations: int) -> None:
         self._progress.update(self._task, total=total_operations)
@@ -31,14 +35,14 @@ class _Reporter(rattler.InstallerReporter):
         self._progress.advance(self._task)
 
 
-async def _install(prefix: Path) -> None:
+async def _install(packages: tuple[str, ...], prefix: Path) -> None:
     downloads = cache_folder() / "conda"
     channel = os.environ.get("GRESGATE_CONDA_CHANNEL", "conda-forge")
     with Progress(console=Console(stderr=True)) as progress:
-        reporter = _Reporter(progress)  # type: ignore[abstract]  # the other events keep their empty defaults
+        reporter = _Reporter(progress, packages)  # type: ignore[abstract]  # other events keep their defaults
         try:
             gateway, platform = rattler.Gateway(cache_dir=downloads), rattler.VirtualPackage.detect()
-            records = await rattler.solve([channel], _PACKAGES, gateway=gateway, virtual_packages=platform)
+            records = await rattler.solve([channel], packages, gateway=gateway, virtual_packages=platform)
             await rattler.install(records, prefix, cache_dir=downloads, show_progress=False, reporter=reporter)
         except Exception as error:  # rattler's errors share no base
-            raise LabError(f"cannot fetch Kubernetes from {channel}: {error}") from None
+            raise LabError(f"cannot fetch {packages[0]} from {channel}: {error}") from None

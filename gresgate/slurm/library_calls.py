@@ -89,17 +89,23 @@ def submit(spec: JobSpec) -> int:
         "time_limit": "unlimited" if settings.timelimit == UNLIMITED else settings.timelimit,
         "partitions": settings.partition,
         "reservations": settings.reservation,
-        **{name: getattr(settings, name) for name in ("priority", "account", "qos", "constraints", "licenses", "wckey")},
+        **{
+            name: getattr(settings, name) for name in ("priority", "account", "qos", "constraints", "licenses", "wckey")
+        },
     }
     with tempfile.NamedTemporaryFile("w") as script:
         script.write(PLACEHOLDER_SCRIPT)
         script.flush()
-        return int(_pyslurm().JobSubmitDescription(script=script.name, **{k: v for k, v in fields.items() if v}).submit())
+        return int(
+            _pyslurm().JobSubmitDescription(script=script.name, **{k: v for k, v in fields.items() if v}).submit()
+        )
 
 
 def exclude(job_id: int, excluded: list[str]) -> None:
     """pyslurm takes an empty list for "no change"."""
-    done = subprocess.run(["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"], capture_output=True, text=True)
+    done = subprocess.run(
+        ["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"], capture_output=True, text=True
+    )
     if done.returncode:
         raise SlurmError(done.stderr.strip())
 
@@ -130,4 +136,6 @@ def set_state(name: str, state: str, reason: str | None) -> None:
 
 def _node(info: Any) -> SlurmNode:
     gres = ",".join(f"{name}:{units}" for name, units in info.configured_gres.items() if isinstance(units, int))
-    return slurm_node(info.name, frozenset(info.state.split("+")), gres, info.reason or "", tuple(info.available_features))
+    return slurm_node(
+        info.name, frozenset(info.state.split("+")), gres, info.reason or "", tuple(info.available_features)
+    )

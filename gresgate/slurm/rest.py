@@ -34,7 +34,6 @@ MAX_REPLY_BYTES = 64 * 2**20  # 800,000 job states, or 30,000 nodes
 _PLAIN_JSON = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
 
-
 class _NotServed(SlurmError):
     pass
 

@@ -153,14 +153,19 @@ def test_nvml_reports_a_pending_mode_an_unreadable_gpu_and_a_replaced_driver_and
 def test_nvml_names_devices_by_minor_number_and_slices_outlive_the_process(tmp_path):
     hardware, fake = Nvml(tmp_path), FakeNvml(tmp_path)
     fake.set_gpu(0, "ON")
-    script = "import sys, pathlib\nfrom gresgate.nvml.driver import *\nn = Nvml(pathlib.Path(sys.argv[1]))\nwith n.opened(): n.create(Place('GPU-1', '1g.10gb', 3, 1))"
+    script = (
+        "import sys; from gresgate.nvml.driver import *\n"
+        "with (gpus := Nvml(Path(sys.argv[1]))).opened(): gpus.create(Place('GPU-1', '1g.10gb', 3, 1))"
+    )
     subprocess.run([sys.executable, "-c", script, tmp_path], env=os.environ | fake.environment, check=True)
     with hardware.opened():
         paths = [device.path for device in hardware.cards()[0].instances[0].devices]
     assert paths == ["/dev/nvidia1", "/dev/nvidia-caps/nvidia-cap35", "/dev/nvidia-caps/nvidia-cap36"]
 
 
-@pytest.mark.skipif("GRESGATE_TEST_GPU" not in os.environ, reason="opt in with GRESGATE_TEST_GPU=<UUID of an empty MIG GPU>")
+@pytest.mark.skipif(
+    "GRESGATE_TEST_GPU" not in os.environ, reason="opt in with GRESGATE_TEST_GPU=<UUID of an empty MIG GPU>"
+)
 def test_real_hardware():
     hardware, gpu = Nvml(Path("/proc")), os.environ["GRESGATE_TEST_GPU"]
     with hardware.opened():

@@ -46,7 +46,9 @@ class FakeNvml:
         self.library.fakeReset(MODELS[model].model.name.encode(), count)
         for index, p in zip(_INDICES, MODELS[model].model.profiles, strict=False):
             name, starts = f"MIG {p.name.replace('.me', '+me')}".encode(), sum(1 << start for start in p.starts)
-            self.library.fakeProfile(index, name, 20 - index, parse_profile(p.name).compute, p.size, starts, p.limit, p.media)
+            self.library.fakeProfile(
+                index, name, 20 - index, parse_profile(p.name).compute, p.size, starts, p.limit, p.media
+            )
         _write_driver_tables(proc, count)
 
     def set_gpu(self, index, mode, busy=False, needs_reset=False):
@@ -67,4 +69,6 @@ def _write_driver_tables(proc, count):
     capabilities = ["config", "monitor", *(f"{gi}/{part}access" for gi in instances for part in ("", "ci0/"))]
     (proc / "driver/nvidia-caps").mkdir(parents=True, exist_ok=True)
     (proc / "driver/nvidia-caps/mig-minors").write_text("".join(f"{c} {n}\n" for n, c in enumerate(capabilities, 1)))
-    (proc / "devices").write_text(f"Character devices:\n195 nvidia\n{CAPS_MAJOR} nvidia-caps\n509 nvidia-caps-imex-channels\n")
+    (proc / "devices").write_text(
+        f"Character devices:\n195 nvidia\n{CAPS_MAJOR} nvidia-caps\n509 nvidia-caps-imex-channels\n"
+    )

@@ -1,0 +1,77 @@
+"""Where slices go."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gresgate.core.admission import decide
+from gresgate.core.geometry import layout_of
+from gresgate.core.gpu_node import Place
+from gresgate.core.packing import pack
+from gresgate.lab.bench import pack as bench
+from gresgate.lab.played.gpus import EmulatedGpus
+from gresgate.lab.played.models import MODELS
+from tests.support.records import carved, inventory_of, slice_pod
+
+H100 = MODELS["h100-80gb"].model
+PLAIN = ("1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb")
+
+
+def test_an_h100_has_298_layouts_of_which_19_are_full():
+    def next_places(taken):
+        options = (o for name in PLAIN for o in layout_of(H100, taken).options(name))
+        return [Place("gpu", o.profile.name, o.start, o.profile.size) for o in options]
+
+    seen, fresh = set(), {frozenset()}
+    while fresh:
+        seen |= fresh
+        fresh = {taken | {place} for taken in fresh for place in next_places(taken)}
+    assert (len(seen), sum(not next_places(taken) for taken in seen)) == (298, 19)
+
+
+@given(st.data(), st.sampled_from(sorted(MODELS)), st.integers(1, 3))
+def test_the_hardware_takes_whatever_is_packed(data, model, gpus):
+    hardware = EmulatedGpus("node", MODELS[model], gpus)
+    names = st.sampled_from([profile.name for profile in MODELS[model].model.profiles])
+    for gpu in hardware.gpus:
+        hardware.enable_mig(gpu.uuid)
+    for profiles in data.draw(st.lists(st.lists(names, min_size=1, max_size=4), max_size=8)):
+        if packing := pack({c.uuid: layout_of(c.model, c.instances) for c in hardware.cards()}, tuple(profiles)):
+            assert [place.profile for place in packing.places] == profiles
+            for place in packing.places:
+                hardware.create(place)
+
+
+@pytest.mark.parametrize(
+    "profiles",
+    [("3g.40gb", "4g.40gb"), ("1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"), ("1g.20gb", *["2g.20gb"] * 3)],
+)
+def test_slices_that_fill_a_gpu_in_only_one_way_are_found(profiles):
+    assert pack({"gpu": layout_of(H100)}, profiles)
+
+
+def test_fourteen_small_pods_touch_two_gpus_of_sixteen():
+    inventory = inventory_of(carved("a", 8), carved("b", 8))
+    for n in range(14):
+        pod = slice_pod({"1g.10gb": 1}, f"pod-{n}")
+        inventory.hold(pod, inventory.best_anywhere(pod))
+    assert len({hold.places[0].gpu for hold in inventory.holds.values()}) == 2
+
+
+def test_preferred_affinity_outweighs_packing():
+    inventory = inventory_of(carved("a"), carved("b"))
+    inventory.hold(first := slice_pod({"1g.10gb": 1}, "first"), inventory.fit(first, "a"))
+    wish = {"weight": 1, "preference": {"matchExpressions": [{"key": "name", "operator": "In", "values": ["b"]}]}}
+    picky = slice_pod({"1g.10gb": 1}, affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}})
+    assert [inventory.best_anywhere(pod).node for pod in (slice_pod({"1g.10gb": 1}), picky)] == ["a", "b"]
+
+
+def test_a_profile_that_the_scheduler_does_not_ignore_waits_with_the_fix():
+    verdict, placement = decide(slice_pod({"1g.10gb": 1}), inventory_of(carved()), listed=())
+    assert (verdict.reason, placement, "mig.profiles" in verdict.message) == ("ProfileNotListed", None, True)
+
+
+def test_packing_meets_its_targets():
+    ratios = bench.measure(range(3), 20_000)["ratio_to_first_fit"]
+    assert ratios["0.8"] <= 0.42
+    assert ratios["0.9"] <= 0.60
