@@ -35,6 +35,7 @@ class Layout:
         self.slots_used = self._used.bit_count()
         self._worth = sum(self._worth_of(profile) for profile in model.profiles)
         self._options: dict[str, tuple[Option, ...]] = {}
+        self._successors: dict[tuple[str, int], Layout] = {}
 
     def options(self, name: str) -> tuple[Option, ...]:
         """Every legal place for a slice, best first."""
@@ -44,9 +45,12 @@ class Layout:
         return self._options[name]
 
     def plus(self, profile: str, mask: int) -> "Layout":
-        known = offered(self.model, profile)
-        scarce = (known.name,) if known and (known.media or known.limit < len(known.starts)) else ()
-        return _layout(self.model, tuple(sorted((*self._masks, mask))), tuple(sorted(self._scarce + scarce)))
+        if (profile, mask) not in self._successors:
+            known = offered(self.model, profile)
+            scarce = (known.name,) if known and (known.media or known.limit < len(known.starts)) else ()
+            masks = tuple(sorted((*self._masks, mask)))
+            self._successors[profile, mask] = _layout(self.model, masks, tuple(sorted(self._scarce + scarce)))
+        return self._successors[profile, mask]
 
     def _places_for(self, profile: Profile) -> Iterable[Option]:
         if not self._has_engines_for(profile):

@@ -32,13 +32,11 @@ class Inventory:
         self._nodes_with: dict[Layout, dict[str, None]] = {}
 
     def update(self, name: str, node: Node | None, record: GpuNode | None) -> None:
-        self._unindex(name)
-        if node is None or record is None:
-            return
-        holders = self._held_on.get(name, set()) - {allocation.pod.uid for allocation in record.spec.allocations}
-        room = self.rooms[name] = Room(node, record, (place for uid in holders for place in self.holds[uid].places))
-        for layout in room.gpus.values():
-            self._nodes_with.setdefault(layout, {})[name] = None
+        if room := self.rooms.pop(name, None):
+            self._unindex(name, set(room.gpus.values()))
+        if node and record:
+            self.rooms[name] = Room(node, record)
+            self._refresh(name)
 
     def hold(self, pod: Pod, placement: Placement) -> None:
         self.let_go(pod.key)
@@ -79,7 +77,8 @@ class Inventory:
 
     def best_anywhere(self, pod: Pod) -> Placement | None:
         nodes = self.nodes_that_fit(pod)
-        return self.best(pod, nodes if pod.rules.preferred else islice(nodes, _NODES_COMPARED))
+        compared = None if pod.rules.preferred else 1 if len(pod.demand.slices) == 1 else _NODES_COMPARED
+        return self.best(pod, islice(nodes, compared))
 
     def nodes_that_fit(self, pod: Pod) -> Iterator[str]:
         for name in [pod.granted_node] if pod.needs_job else self._promising(pod):
@@ -98,12 +97,18 @@ class Inventory:
                     yield name
 
     def _refresh(self, name: str) -> None:
-        if room := self.rooms.get(name):
-            self.update(name, room.node, room.record)
+        if (room := self.rooms.get(name)) is None:
+            return
+        before = set(room.gpus.values())
+        if holders := self._held_on.get(name, set()):
+            holders = holders - {allocation.pod.uid for allocation in room.record.spec.allocations}
+        room.set_held(place for uid in holders for place in self.holds[uid].places)
+        self._unindex(name, before.difference(room.gpus.values()))
+        for layout in room.gpus.values():
+            self._nodes_with.setdefault(layout, {})[name] = None
 
-    def _unindex(self, name: str) -> None:
-        room = self.rooms.pop(name, None)
-        for layout in set(room.gpus.values()) if room else ():
-            del self._nodes_with[layout][name]
-            if not self._nodes_with[layout]:
-                del self._nodes_with[layout]
+    def _unindex(self, name: str, layouts: Iterable[Layout]) -> None:
+        for layout in layouts:
+            self._nodes_with.get(layout, {}).pop(name, None)
+            if not self._nodes_with.get(layout):
+                self._nodes_with.pop(layout, None)

@@ -14,12 +14,16 @@ from gresgate.core.pod import Pod
 class Room:
     """A slot is taken while the ledger allots it, the hardware holds a slice there, or a pod on its way holds it."""
 
-    def __init__(self, node: Node, record: GpuNode, held: Iterable[Place] = ()) -> None:
+    def __init__(self, node: Node, record: GpuNode) -> None:
         self.node = node
         self.record = record
         self.closed = _why_closed(node, record)
-        self.gpus = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices, *held))
+        self._recorded = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices))
+        self.gpus = self._recorded
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
+
+    def set_held(self, places: Iterable[Place]) -> None:
+        self.gpus, self._packings = _plus(self._recorded, places), {}
 
     @cached_property
     def emptied(self) -> dict[str, Layout]:
@@ -58,12 +62,16 @@ class Room:
 
     def _layouts(self, taken: Iterable[Place]) -> dict[str, Layout]:
         models = {model.name: model for model in self.record.status.models}
-        places = {piece.place for piece in taken}
-        return {
-            gpu.uuid: layout_of(models[gpu.model], (place for place in places if place.gpu == gpu.uuid))
-            for gpu in self.record.status.gpus
-            if gpu.state is GpuState.READY and gpu.model in models
-        }
+        usable = (gpu for gpu in self.record.status.gpus if gpu.state is GpuState.READY and gpu.model in models)
+        return _plus({gpu.uuid: layout_of(models[gpu.model]) for gpu in usable}, {piece.place for piece in taken})
+
+
+def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]:
+    gpus = dict(gpus)
+    for place in places:
+        if place.gpu in gpus:
+            gpus[place.gpu] = gpus[place.gpu].plus(place.profile, place.mask)
+    return gpus
 
 
 def _why_closed(node: Node, record: GpuNode) -> str:

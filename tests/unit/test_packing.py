@@ -1,14 +1,17 @@
 """Where slices go."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from gresgate.cli import app
 from gresgate.core.admission import decide
 from gresgate.core.geometry import layout_of
 from gresgate.core.gpu_node import Place
 from gresgate.core.packing import pack
-from gresgate.lab.bench import pack as bench
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
 from tests.support.records import carved, inventory_of, slice_pod
@@ -72,6 +75,6 @@ def test_a_profile_that_the_scheduler_does_not_ignore_waits_with_the_fix():
 
 
 def test_packing_meets_its_targets():
-    ratios = bench.measure(range(3), 20_000)["ratio_to_first_fit"]
+    ratios = json.loads(CliRunner().invoke(app, ["bench", "pack", "-o", "json"]).stdout)["ratio_to_first_fit"]
     assert ratios["0.8"] <= 0.42
     assert ratios["0.9"] <= 0.60

@@ -66,8 +66,9 @@ class PlayedPod(NamedTuple):
                 "ready": ready,
                 "restartCount": 0,
                 "state": states[stage],
+                "resources": {},  # by which the API server knows that the node can resize a pod
+                "containerID": f"lab://{slices.get(c['name'], 'no-slice')}",
             }
-            | {"containerID": f"lab://{slices.get(c['name'], 'no-slice')}"}
             for c in self.manifest["spec"]["containers"]
         ]
         holds = {"Initialized": not in_init, "ContainersReady": ready, "Ready": ready}

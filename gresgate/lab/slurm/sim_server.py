@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import jwt
@@ -122,8 +123,9 @@ class SimSlurm:
             case "endless":
                 stream = web.StreamResponse()
                 await stream.prepare(request)
-                while request.transport and not request.transport.is_closing():
-                    await stream.write(b" " * 2**20)
+                with suppress(ConnectionError):
+                    while True:
+                        await stream.write(b" " * 2**20)
                 return stream
         return None
 
