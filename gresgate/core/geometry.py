@@ -1,8 +1,8 @@
 """Where a slice should go on one GPU.
 
-A layout is worth the slices that it could still take. Each legal placement adds its size, shared among the
-placements of its profile, and each slice in its way cuts that to a tenth: a blocked placement still counts for a
-little, because slices leave. The best place for a new slice is the one that loses least worth.
+A layout is worth the slices that it could still take. Each legal placement adds the square of its size, shared among
+the placements of its profile, and each slice in its way cuts that to a fraction: a blocked placement still counts for
+a little, because slices leave. The best place for a new slice is the one that loses least worth.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gresgate.core.gpu_node import Model, Place, Profile
 from gresgate.core.profiles import same_profile
 
-_WORTH_WHEN_BLOCKED = 0.1  # `gresgate bench pack` measures it
+_WORTH_WHEN_BLOCKED = 0.15  # `gresgate bench pack` measures it
 
 
 class Option(NamedTuple):
@@ -70,7 +70,7 @@ class Layout:
         if not profile.starts or profile.limit < len(profile.starts):
             return 0  # a rationed variant shares its placements with a plain profile, which counts them
         in_the_way = (sum(1 for mask in self._masks if mask & _mask(profile, start)) for start in profile.starts)
-        return profile.size / len(profile.starts) * sum(_WORTH_WHEN_BLOCKED**n for n in in_the_way)
+        return profile.size**2 / len(profile.starts) * sum(_WORTH_WHEN_BLOCKED**n for n in in_the_way)
 
 
 def layout_of(model: Model, taken: Iterable[Place] = ()) -> Layout:

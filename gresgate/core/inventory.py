@@ -1,5 +1,6 @@
 """The room on every carved node, less what pods on their way are holding."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -29,13 +30,14 @@ class Inventory:
         self.rooms: dict[str, Room] = {}
         self.holds: dict[str, Placement] = {}
         self._held_on: defaultdict[str, set[str]] = defaultdict(set)
-        self._nodes_with: dict[Layout, dict[str, None]] = {}
+        self._nodes_with: dict[Layout, list[str]] = {}  # sorted: filling in one order lets the last nodes drain
 
     def update(self, name: str, node: Node | None, record: GpuNode | None) -> None:
         if room := self.rooms.pop(name, None):
             self._unindex(name, set(room.gpus.values()))
         if node and record:
             self.rooms[name] = Room(node, record)
+            self._index(name, set(self.rooms[name].gpus.values()))
             self._refresh(name)
 
     def hold(self, pod: Pod, placement: Placement) -> None:
@@ -89,9 +91,13 @@ class Inventory:
         profiles = pod.demand.profiles
         hardest = profiles[hardest_first(profiles)[0]]
         seen: set[str] = set()
-        roomy = (layout for layout in self._nodes_with if layout.options(hardest))
-        for layout in sorted(roomy, key=lambda layout: cost_on(layout, layout.options(hardest)[0])):
-            for name in self._nodes_with[layout]:
+        roomy = (
+            (cost_on(layout, options[0]), names)
+            for layout, names in self._nodes_with.items()
+            if (options := layout.options(hardest))
+        )
+        for _, names in sorted(roomy):
+            for name in names:
                 if name not in seen:
                     seen.add(name)
                     yield name
@@ -103,12 +109,17 @@ class Inventory:
         if holders := self._held_on.get(name, set()):
             holders = holders - {allocation.pod.uid for allocation in room.record.spec.allocations}
         room.set_held(place for uid in holders for place in self.holds[uid].places)
-        self._unindex(name, before.difference(room.gpus.values()))
-        for layout in room.gpus.values():
-            self._nodes_with.setdefault(layout, {})[name] = None
+        after = set(room.gpus.values())
+        self._unindex(name, before - after)
+        self._index(name, after - before)
+
+    def _index(self, name: str, layouts: Iterable[Layout]) -> None:
+        for layout in layouts:
+            insort(self._nodes_with.setdefault(layout, []), name)
 
     def _unindex(self, name: str, layouts: Iterable[Layout]) -> None:
         for layout in layouts:
-            self._nodes_with.get(layout, {}).pop(name, None)
-            if not self._nodes_with.get(layout):
-                self._nodes_with.pop(layout, None)
+            names = self._nodes_with[layout]
+            del names[bisect_left(names, name)]
+            if not names:
+                del self._nodes_with[layout]

@@ -109,7 +109,9 @@ class RealNode:
 
     def start_agent(self):
         api = self.lab.api
-        kubeconfig = api.write_kubeconfig(self.root / "agent.kubeconfig", api.token_for(NAMESPACE, "gresgate-agent", NAME))
+        kubeconfig = api.write_kubeconfig(
+            self.root / "agent.kubeconfig", api.token_for(NAMESPACE, "gresgate-agent", NAME)
+        )
         options = {"node": NAME, "kubeconfig": kubeconfig, "root": self.root, "kubelet-dir": self.root / "kubelet"}
         command = [sys.executable, "-m", "gresgate", "agent", *(f"--{key}={value}" for key, value in options.items())]
         self.lab.processes.launch("agent", command, self.nvml.environment)
@@ -158,7 +160,9 @@ def _image(busybox):
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
     index = [{"Config": "config", "RepoTags": [IMAGE], "Layers": ["layer"]}]
-    return _archive({"layer": layer, "config": json.dumps(config).encode(), "manifest.json": json.dumps(index).encode()})
+    return _archive(
+        {"layer": layer, "config": json.dumps(config).encode(), "manifest.json": json.dumps(index).encode()}
+    )
 
 
 def _archive(files):

@@ -70,7 +70,9 @@ def devices_by_owner(node):
     devices = {}
     with (nvml := Nvml(node.root / "proc")).opened():
         for instance in (instance for card in nvml.cards() for instance in card.instances):
-            devices.setdefault(owners.get((instance.gpu, instance.start)), set()).update(d.path for d in instance.devices)
+            devices.setdefault(owners.get((instance.gpu, instance.start)), set()).update(
+                d.path for d in instance.devices
+            )
     return devices
 
 

@@ -17,7 +17,11 @@ from tests.support.records import allocations_for, ready_node, slice_pod
 POD = slice_pod({"1g.10gb": 2}, "0a1b")
 WANTED = GpuNodeSpec("pool", True, False, allocations_for(POD, [Place("GPU-1", "1g.10gb", n, 1) for n in (0, 1)]))
 CDI_ON = '[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = true\n'
-HOOK = {"hookName": "createContainer", "path": "/usr/bin/nvidia-cdi-hook", "args": ["nvidia-cdi-hook", "update-ldcache"]}
+HOOK = {
+    "hookName": "createContainer",
+    "path": "/usr/bin/nvidia-cdi-hook",
+    "args": ["nvidia-cdi-hook", "update-ldcache"],
+}
 
 
 @pytest.fixture
@@ -65,7 +69,10 @@ def test_nothing_is_carved_where_that_is_unsafe_and_the_fix_is_reported(host, nv
     [
         ({"proc/7/cmdline": "less\0nvidia-device-plugin"}, played.RUNTIME),
         ({}, "cri-o://1.30.1"),
-        ({"etc/containerd/config.toml": 'imports = ["d/*.toml"]', "etc/containerd/d/a.toml": CDI_ON}, "containerd://1.7.2"),
+        (
+            {"etc/containerd/config.toml": 'imports = ["d/*.toml"]', "etc/containerd/d/a.toml": CDI_ON},
+            "containerd://1.7.2",
+        ),
     ],
 )
 def test_a_node_that_only_looks_unsafe_is_carved(host, nvml, files, runtime):
@@ -78,7 +85,11 @@ def test_nvml_is_not_even_opened_during_a_driver_upgrade_and_the_slots_stay_take
     reconcile(host)
     nvml.fail("mismatch")
     status, _ = reconcile(host, labels={"nvidia.com/gpu.deploy.dcgm": "paused-for-driver-upgrade"})
-    assert (status.problem, len(status.slices), nvml.library.fakeOpened()) == ("paused while the driver is upgraded", 2, 0)
+    assert (status.problem, len(status.slices), nvml.library.fakeOpened()) == (
+        "paused while the driver is upgraded",
+        2,
+        0,
+    )
 
 
 def assert_valid_cdi(spec):
@@ -94,7 +105,17 @@ def assert_valid_cdi(spec):
         assert all(line.index("=") > 0 for line in edits.get("env", ()))
         assert all(mount["hostPath"] and mount["containerPath"] for mount in edits.get("mounts", ()))
         for node in edits.get("deviceNodes", ()):
-            assert node.keys() <= {"path", "hostPath", "type", "major", "minor", "fileMode", "permissions", "uid", "gid"}
+            assert node.keys() <= {
+                "path",
+                "hostPath",
+                "type",
+                "major",
+                "minor",
+                "fileMode",
+                "permissions",
+                "uid",
+                "gid",
+            }
             assert (node["path"][0], node.get("type", "c") in "bcup") == ("/", True)
 
 

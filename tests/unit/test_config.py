@@ -1,12 +1,16 @@
 """The configuration file and the token file, as people save them."""
 
 import json
+import re
+from pathlib import Path
+from typing import get_args, get_origin
 
 import pytest
 import yaml
 
-from gresgate.config import SlurmSettings, load_settings
+from gresgate.config import Settings, SlurmSettings, load_settings
 from gresgate.core.errors import Invalid
+from gresgate.core.tenants import Section
 from gresgate.slurm.api import SlurmError
 from gresgate.slurm.tokens import current_token
 
@@ -89,3 +93,19 @@ def test_what_is_no_token_is_neither_sent_nor_shown(tmp_path):
     with pytest.raises(SlurmError, match="does not hold a JWT") as refusal:
         current_token(SlurmSettings(url="http://slurm", token_file=tmp_path / "token"))
     assert "secret" not in str(refusal.value)
+
+
+def keys_of(section, prefix=""):
+    for field in section.model_fields.values():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+        if inner:
+            yield from keys_of(inner, f"{prefix}{field.alias}.{'NAMESPACE.' * (get_origin(field.annotation) is dict)}")
+        else:
+            default = None if field.is_required() else field.default
+            yield prefix + field.alias, "" if default in (None, "") else json.dumps(default).strip('"')
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? ?\|", manual, re.M)) == dict(keys_of(Settings))

@@ -38,7 +38,9 @@ def test_only_a_bound_and_unfinished_pod_is_judged_by_its_job(view, reason):
         assert why_orphaned(replace(BOUND, **spared), view, "prod") is None
 
 
-@pytest.mark.parametrize(("vanished", "bound", "holds"), [(10, 10, False), (11, 11, True), (11, 55, False), (11, 54, True)])
+@pytest.mark.parametrize(
+    ("vanished", "bound", "holds"), [(10, 10, False), (11, 11, True), (11, 55, False), (11, 54, True)]
+)
 def test_the_brake_needs_over_ten_pods_and_over_a_fifth(vanished, bound, holds):
     assert brake_engages(vanished, bound) == holds
 

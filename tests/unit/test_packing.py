@@ -65,7 +65,9 @@ def test_preferred_affinity_outweighs_packing():
     inventory = inventory_of(carved("a"), carved("b"))
     inventory.hold(first := slice_pod({"1g.10gb": 1}, "first"), inventory.fit(first, "a"))
     wish = {"weight": 1, "preference": {"matchExpressions": [{"key": "name", "operator": "In", "values": ["b"]}]}}
-    picky = slice_pod({"1g.10gb": 1}, affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}})
+    picky = slice_pod(
+        {"1g.10gb": 1}, affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+    )
     assert [inventory.best_anywhere(pod).node for pod in (slice_pod({"1g.10gb": 1}), picky)] == ["a", "b"]
 
 

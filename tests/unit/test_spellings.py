@@ -62,8 +62,16 @@ def test_a_profile_that_cannot_be_carved_is_refused_by_name(profile, fix):
 
 
 TIMES = {
-    **{"90": 90, "90:30": 91, "4:00:00": 240, "2-12": 3600, "2-12:30:00": 3630, "2-12:30": 3630},
-    **{"1h30m": 90, "7d": 10080, "UNLIMITED": durations.UNLIMITED, " infinite\n": durations.UNLIMITED},
+    "90": 90,
+    "90:30": 91,
+    "4:00:00": 240,
+    "2-12": 3600,
+    "2-12:30:00": 3630,
+    "2-12:30": 3630,
+    "1h30m": 90,
+    "7d": 10080,
+    "UNLIMITED": durations.UNLIMITED,
+    " infinite\n": durations.UNLIMITED,
 }
 
 

@@ -61,7 +61,9 @@ async def test_a_preset_node_narrows_every_term_of_the_affinity():
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
     spec = (await admitted(manifest(SMALL, nodeName="n1", affinity=affinity)))["spec"]
     narrowed = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
-    assert narrowed == [t | {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]} for t in terms]
+    assert narrowed == [
+        t | {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]} for t in terms
+    ]
 
 
 @pytest.mark.parametrize(
