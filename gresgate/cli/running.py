@@ -28,7 +28,7 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The format of th
 @contextmanager
 def reporting(*expected: type[Exception]) -> Iterator[None]:
     """Errors that users can cause or mend end in one line, with no traceback."""
-    mendable = (Invalid, *expected)
+    mendable: tuple[type[Exception], ...] = (Invalid, *expected)
     try:
         yield
     except mendable as error:
