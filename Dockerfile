@@ -6,7 +6,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY deploy/chart deploy/chart
 COPY gresgate gresgate
-RUN python -m venv /opt/gresgate && /opt/gresgate/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/gresgate && /opt/gresgate/bin/pip install --no-cache-dir '.[gke]'
 
 FROM ${BASE}
 COPY --from=build /opt/gresgate /opt/gresgate

@@ -12,12 +12,12 @@ from pydantic import AfterValidator, Field, FilePath, ValidationError, field_val
 from pydantic.alias_generators import to_camel
 
 from gresgate.core.errors import Invalid
+from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.profiles import parse_profile
-from gresgate.core.tenants import Section, Tenant, UserName
+from gresgate.core.tenants import Seconds, Section, Tenant, UserName
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"
 
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
@@ -98,6 +98,46 @@ class SlurmSettings(Section):
         return self
 
 
+class GkeSettings(Section):
+    cluster: Annotated[str, Field(pattern=r"^projects/[\w.:-]+/locations/[\w-]+/clusters/[\w-]+$")]
+    zone: Annotated[str, Field(min_length=1)]
+    node_service_account: str = ""
+    endpoint: str = ""
+    anonymous: bool = False
+
+    @model_validator(mode="after")
+    def _keeps_credentials_safe(self) -> Self:
+        if self.endpoint.startswith("http://") and not self.anonymous:
+            raise Invalid("credentials must not travel over http://; use https://, or set anonymous")
+        return self
+
+
+class Template(Section):
+    api_group: str
+    kind: str
+
+
+class NamedTemplate(Template):
+    name: str
+
+
+class ClusterApiSettings(Section):
+    cluster: str
+    namespace: str
+    version: str
+    bootstrap: NamedTemplate
+    infrastructure: Template
+    kubeconfig: FilePath | None = None
+
+
+class PoolSettings(PoolTiming):
+    poll_seconds: Seconds = 10
+    sweep_seconds: Seconds = 60
+    deletions_at_once: int = Field(5, ge=1)
+    gke: GkeSettings | None = None
+    cluster_api: ClusterApiSettings | None = None
+
+
 class Settings(Section):
     installation: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
     namespace: str = "gresgate-system"
@@ -107,6 +147,7 @@ class Settings(Section):
     status: StatusSettings = StatusSettings()
     mig: MigSettings = MigSettings()
     slurm: SlurmSettings | None = None
+    pools: PoolSettings = PoolSettings()
 
     def tenant(self, namespace: str) -> Tenant | None:
         return self.slurm.tenants.get(namespace) if self.slurm else None

@@ -13,12 +13,15 @@ from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.lease import Lease
 from gresgate.cluster.work import run_all
-from gresgate.config import Settings, SlurmSettings
+from gresgate.config import PoolSettings, Settings, SlurmSettings
 from gresgate.core.errors import Invalid
+from gresgate.core.pools.provision import ProviderName
 from gresgate.extender.binder import Binder
 from gresgate.extender.chooser import Chooser
 from gresgate.extender.routes import extender_routes
 from gresgate.kube.client import Kube
+from gresgate.providers.api import Provider
+from gresgate.providers.cluster_api import ClusterApi
 from gresgate.reconcilers.leader import lead
 from gresgate.slurm.api import Slurm
 from gresgate.slurm.library import LibrarySlurm
@@ -35,21 +38,22 @@ async def serve(settings: Settings, identity: str) -> None:
     async with AsyncExitStack() as stack:
         kube = await stack.enter_async_context(Kube(settings.kubeconfig))
         slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        providers = await _providers(settings.pools, kube, stack)
         cluster = Cluster(kube)
         chooser = Chooser(cluster.snapshot)
         binder = Binder(cluster, chooser, slurm, settings.installation)
         keeper = CertificateKeeper(kube, settings.namespace, settings.webhook)
         health = health_routes(cluster.snapshot, {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set})
         webhook, extender, status = settings.webhook, settings.extender, settings.status
+        pools = cluster.snapshot.pools
+        admission = webhook_routes(settings, lambda: pools if pools.synced.is_set() else None)
         listeners = (
             # Debug routes take bearer tokens, so they are served over TLS alone.
-            _Listener(
-                webhook.host, webhook.port, [webhook_routes(settings), debug_routes(cluster), health], keeper.context
-            ),
+            _Listener(webhook.host, webhook.port, [admission, debug_routes(cluster), health], keeper.context),
             _Listener(extender.host, extender.port, [extender_routes(chooser, binder)]),
             _Listener(status.host, status.port, [health]),
         )
-        lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, settings))
+        lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, providers, settings))
         await run_all(*listeners, cluster.snapshot, chooser, keeper, lease)
 
 
@@ -57,6 +61,21 @@ def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManage
     if settings is None:
         return nullcontext()
     return RestSlurm(settings) if settings.backend == "rest" else LibrarySlurm(settings)
+
+
+async def _providers(settings: PoolSettings, kube: Kube, stack: AsyncExitStack) -> dict[ProviderName, Provider]:
+    providers: dict[ProviderName, Provider] = {}
+    if settings.gke:
+        try:
+            from gresgate.providers.gke import Gke
+        except ImportError:
+            raise Invalid("pools.gke needs its extra: pip install 'gresgate[gke]'") from None
+        providers["GKE"] = Gke(settings.gke)
+    if settings.cluster_api:
+        if settings.cluster_api.kubeconfig:
+            kube = await stack.enter_async_context(Kube(settings.cluster_api.kubeconfig))
+        providers["ClusterAPI"] = ClusterApi(kube, settings.cluster_api)
+    return providers
 
 
 class _Listener(uvicorn.Server):

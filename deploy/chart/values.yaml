@@ -43,9 +43,16 @@ mig:
 slurm: {}
 # A Secret that is mounted at /etc/gresgate-slurm, for slurm.tokenFile, slurm.keyFile and slurm.caFile.
 slurmSecret: ""
+# A Secret that is mounted at /etc/gresgate-pools, for pools.clusterApi.kubeconfig.
+poolsSecret: ""
+
+# The `pools` section of the configuration: the providers that GpuPools may name, and their timing.
+pools: {}
+# For the service account, such as the one that binds it to a Google identity.
+serviceAccountAnnotations: {}
 
 rbac:
-  # The kinds of owner on which gresgate looks for job settings, by API group.
+  # The kinds of owner that gresgate reads, for job settings, gang sizes and the end of a pool's workload.
   owners:
     apps: [deployments, replicasets, statefulsets]
     batch: [cronjobs, jobs]

@@ -27,6 +27,10 @@ class SlurmKind(StrEnum):
     SIM = "sim"
 
 
+class CloudKind(StrEnum):
+    GKE = "gke"
+
+
 Folder = Annotated[Path, typer.Option("--dir", envvar="GRESGATE_LAB", help="The lab's folder.")]
 Slurm = Annotated[SlurmKind | None, typer.Option(help="Real daemons need root.", show_default="real where it can run")]
 Part = Annotated[str, typer.Argument(help="gresgate, slurmctld or slurmrestd")]
@@ -34,8 +38,8 @@ Part = Annotated[str, typer.Argument(help="gresgate, slurmctld or slurmrestd")]
 
 @contextmanager
 def in_lab() -> Iterator[None]:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # so that they clean up as Ctrl-C does
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a shell's background job starts with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     with reporting(LabError):
         try:
             yield
@@ -72,6 +76,7 @@ def up(
     gpu_model: Annotated[str, typer.Option(help="h100-80gb, a100-40gb, a100-80gb, a30, h200, b200...")] = "h100-80gb",
     slurm: Slurm = None,
     replicas: Annotated[int, typer.Option(min=1, max=9, help="Replicas of gresgate.")] = 1,
+    cloud: Annotated[CloudKind | None, typer.Option(help="Add a stand-in cloud, and namespace tpu.")] = None,
 ) -> None:
     """Start a lab in the background, and return when it is ready."""
     with in_lab():
@@ -88,6 +93,7 @@ def up(
             gpu_model=gpu_model,
             slurm=_slurm_to_use(slurm),
             replicas=replicas,
+            cloud=cloud is not None,
         )
         lab = startup.up(folder, shape, lambda step: typer.echo(step, err=True))
         typer.echo(f"The lab is up. To use it:\n  . {shlex.quote(str(lab.plan.home / 'env'))}")
@@ -130,6 +136,16 @@ def gpus(node: str, folder: Folder, output: Output = Format.TEXT) -> None:
         slices = lab.gpus(node)
     rows = [f"{s['gpu']:<5}{s['profile']:<14}{s['start']:<7}{s['size']}" for s in slices]
     typer.echo(json.dumps(slices) if output is Format.JSON else "\n".join(["GPU  PROFILE       START  SIZE", *rows]))
+
+
+@app.command()
+def cloud(folder: Folder, output: Output = Format.TEXT) -> None:
+    """Show the stand-in cloud's node pools."""
+    with _opened(folder) as lab:
+        pools = lab.cloud_pools()
+    rows = [f"{p['name']:<42}{p['config']['machineType']:<20}{p['initialNodeCount']:<7}{p['status']}" for p in pools]
+    heading = f"{'NAME':<42}{'MACHINE':<20}NODES  STATUS"
+    typer.echo(json.dumps(pools, indent=2) if output is Format.JSON else "\n".join([heading, *rows]))
 
 
 def demo(slurm: Slurm = None) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -15,7 +15,7 @@ from gresgate.kube.errors import Expired, KubeError
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _CATCH_UP_SECONDS = 0.5, 5
 
 
 class Versioned(Protocol):
@@ -103,6 +103,19 @@ class Cache(Generic[_R]):
         if record.key in self._records:
             self._advance(record)
         return record
+
+    async def until_seen(self, created: _R) -> None:
+        """A new record cannot be absorbed, for it may have been deleted since. Gives up after a few seconds."""
+        seen = asyncio.Event()
+
+        def on_change(latest: _R, *_: object) -> None:
+            if latest.key == created.key and latest.version >= created.version:
+                seen.set()
+
+        if known := self.get(created.key):
+            on_change(known)
+        with self._listeners.adding(on_change), suppress(TimeoutError):
+            await asyncio.wait_for(seen.wait(), _CATCH_UP_SECONDS)
 
     async def run(self) -> None:
         version = None

@@ -3,6 +3,7 @@
 from gresgate.cluster.job_board import JobBoard
 from gresgate.cluster.ledger import Ledger
 from gresgate.cluster.pods import Pods
+from gresgate.cluster.pool_claims import PoolClaims
 from gresgate.cluster.slurm_map import SlurmMap
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import SlurmSettings
@@ -16,6 +17,7 @@ class Cluster:
         self.snapshot = Snapshot(kube)
         self.pods = Pods(kube, self.snapshot)
         self.ledger = Ledger(kube, self.snapshot)
+        self.claims = PoolClaims(kube, self.snapshot)
 
 
 class SlurmCluster:

@@ -1,28 +1,23 @@
 """Writes to pods. Each holds only if the pod is still the one, and the version, that was judged."""
 
-import hashlib
 import logging
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from gresgate import metrics
+from gresgate.cluster import events
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core import names
 from gresgate.core.manifest import PodManifest
+from gresgate.core.node import Taint
 from gresgate.core.pod import Pod, PodRef
-from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.reasons import Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
-from gresgate.kube.errors import Conflict, KubeError
 
 log = logging.getLogger(__name__)
-
-_ROUTINE = (Reason.ADMITTED, Reason.OTHER_GATE, Reason.NO_SLICE_FREE, Reason.SLURM_PENDING, Reason.JOB_SUBMITTED)
-_MAX_MESSAGE = 1000
 
 
 class Pods:
@@ -36,9 +31,8 @@ class Pods:
         return self._snapshot.pods.absorb(Pod.of(manifest)) if manifest and manifest.metadata.uid == ref.uid else None
 
     async def labelled_with(self, job_id: int, namespace: str) -> list[Pod]:
-        path, query = paths.namespaced("v1", namespace, "pods"), {"labelSelector": f"{names.JOB}={job_id}"}
-        items = [item async for page in self._kube.pages(path, query) for item in page.items or ()]
-        return [Pod.of(msgspec.json.decode(item, type=PodManifest)) for item in items]
+        path = paths.namespaced("v1", namespace, "pods")
+        return [Pod.of(pod) for pod in await self._kube.all(path, PodManifest, labelSelector=f"{names.JOB}={job_id}")]
 
     async def mark(
         self, pod: Pod, labels: Mapping[str, str | None] = {}, annotations: Mapping[str, object] = {}
@@ -53,6 +47,21 @@ class Pods:
     async def ungate(self, pod: Pod) -> None:
         await self._patch(pod, "", {}, spec={"schedulingGates": [{"name": names.GATE, "$patch": "delete"}]})
 
+    async def steer(self, pod: Pod, selector: Mapping[str, str], taints: Iterable[Taint]) -> Pod:
+        """Only a gated pod's selector can be added to."""
+        changes: list[Json] = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": str(pod.version)},
+            {"op": "add", "path": "/spec/nodeSelector", "value": {**dict(pod.rules.selector), **selector}},
+        ]
+        if not pod.rules.tolerations:
+            changes.append({"op": "add", "path": "/spec/tolerations", "value": []})
+        for taint in taints:
+            if not any(toleration.tolerates(taint) for toleration in pod.rules.tolerations):
+                toleration = {"key": taint.key, "operator": "Exists", "effect": taint.effect}
+                changes.append({"op": "add", "path": "/spec/tolerations/-", "value": toleration})
+        manifest = await self._kube.patch(paths.pod(pod.ref), changes, PodManifest, Patch.JSON)
+        return self._snapshot.pods.absorb(Pod.of(manifest))
+
     async def nominate(self, pod: Pod, node: str) -> None:
         touched = {"annotations": {names.TOUCHED: secrets.token_hex(4)}}
         await self._patch(pod, "/status", touched, status={"nominatedNodeName": node})
@@ -64,7 +73,7 @@ class Pods:
 
     async def show(self, pod: Pod, verdict: Verdict) -> Pod:
         """Puts the reason for a wait on the pod. A pod that never waited is not written to."""
-        if pod.shown == (None if verdict.admits else (verdict.reason, verdict.message[:_MAX_MESSAGE])):
+        if pod.shown == (None if verdict.admits else (verdict.reason, verdict.message[: events.MAX_MESSAGE])):
             return pod
         pod = await self._set_condition(pod, names.ADMITTED, verdict.admits, verdict)
         await self.tell(pod, verdict)
@@ -80,31 +89,16 @@ class Pods:
         log.info("deleted pod %s: %s", pod.ref, verdict.message)
 
     async def tell(self, pod: Pod, verdict: Verdict) -> None:
-        """The event is named for what it says, so saying it again makes no second one."""
-        digest = hashlib.sha256(f"{pod.key}{verdict.reason}{verdict.message}".encode()).hexdigest()[:16]
-        event = {
-            "metadata": {"name": f"{pod.ref.name[:200].rstrip('.-')}.{digest}"},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", **msgspec.to_builtins(pod.ref)},
-            "type": "Normal" if verdict.reason in _ROUTINE else "Warning",
-            "reason": verdict.reason,
-            "message": verdict.message[:_MAX_MESSAGE],
-            "source": {"component": "gresgate"},
-            "count": 1,
-            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), self._timestamp()),
-        }
-        try:
-            with suppress(Conflict):
-                await self._kube.send("POST", paths.namespaced("v1", pod.ref.namespace, "events"), event)
-        except KubeError as error:
-            log.warning("no event for pod %s: %s", pod.ref, error)
+        subject = {"apiVersion": "v1", "kind": "Pod", **msgspec.to_builtins(pod.ref)}
+        await events.tell(self._kube, subject, verdict, self._snapshot.now())
 
     async def _set_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict) -> Pod:
         condition = {
             "type": kind,
             "status": str(holds),
             "reason": verdict.reason,
-            "message": verdict.message[:_MAX_MESSAGE],
-            "lastTransitionTime": self._timestamp(),
+            "message": verdict.message[: events.MAX_MESSAGE],
+            "lastTransitionTime": events.timestamp(self._snapshot.now()),
         }
         return await self._patch(pod, "/status", {}, status={"conditions": [condition]})
 
@@ -112,9 +106,6 @@ class Pods:
         body = {"metadata": {"resourceVersion": str(pod.version), **metadata}, **parts}
         manifest = await self._kube.patch(paths.pod(pod.ref) + subresource, body, PodManifest, Patch.STRATEGIC)
         return self._snapshot.pods.absorb(Pod.of(manifest))
-
-    def _timestamp(self) -> str:
-        return datetime.fromtimestamp(self._snapshot.now(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _identity(pod: Pod) -> dict[str, str]:

@@ -9,11 +9,12 @@ from gresgate.cluster.cache import Cache
 from gresgate.cluster.work import run_all
 from gresgate.core import names
 from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.gpu_pool import GpuPool, pools_of
 from gresgate.core.inventory import Inventory
 from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Node, NodeManifest
 from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 
@@ -30,14 +31,21 @@ class Snapshot:
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
-        self.caches: tuple[Cache[Any], ...] = (self.pods, self.nodes, self.gpu_nodes, self.pools)
+        self.claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
+        self.caches: tuple[Cache[Any], ...] = (self.pods, self.nodes, self.gpu_nodes, self.pools, self.claims)
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
+        self.pods_of_pool = self.pods.index(lambda pod: pod.pool)
+        self.nodes_of_pool = self.nodes.index(lambda node: node.provisioned)
 
     @property
     def is_synced(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
+
+    def pools_of(self, node: Node) -> list[GpuPool]:
+        claim = self.claims.get(node.provisioned)
+        return pools_of(node, self.pools, claim.spec.gpu_pool if claim else "")
 
     async def synced(self) -> None:
         for cache in self.caches:

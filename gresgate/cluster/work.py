@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from gresgate import metrics
 from gresgate.kube.errors import Conflict, KubeError, NotFound
+from gresgate.providers.api import CloudError
 from gresgate.slurm.api import SlurmError
 
 _K = TypeVar("_K", bound=Hashable)
@@ -84,7 +85,8 @@ class Work(Generic[_K]):
             log.debug("%s %s was overtaken: %s", self._name, key, error)
         except Exception as error:
             metrics.ERRORS.labels(self._name).inc()
-            log.warning("%s %s: %s", self._name, key, error, exc_info=not isinstance(error, KubeError | SlurmError))
+            foreseen = isinstance(error, KubeError | SlurmError | CloudError)
+            log.warning("%s %s: %s", self._name, key, error, exc_info=not foreseen)
         else:
             self._failures.pop(key, None)
             return delay

@@ -17,8 +17,8 @@ REFUSAL = "gresgate: "
 
 def decide(pod: Pod, inventory: Inventory, listed: Collection[str]) -> tuple[Verdict, Placement | None]:
     """`listed` are the profiles whose resource names our kube-scheduler is told to ignore."""
-    if pod.other_gates:
-        return Verdict(Reason.OTHER_GATE, f"Waiting for scheduling gate {', '.join(pod.other_gates)}"), None
+    if held := why_other_gate(pod):
+        return held, None
     if pod.needs_job and not pod.granted_node:
         return Verdict(Reason.SLURM_PENDING, "Waiting for a Slurm job to run"), None
     if not pod.claim:
@@ -30,6 +30,11 @@ def decide(pod: Pod, inventory: Inventory, listed: Collection[str]) -> tuple[Ver
         fix = f"an admin must add {', '.join(unlisted)} to the chart value mig.profiles"
         return Verdict(Reason.PROFILE_NOT_LISTED, f"There is room, but the scheduler would refuse: {fix}"), None
     return Verdict(Reason.ADMITTED, f"There is room for {pod.demand.spell_slices()}"), placement
+
+
+def why_other_gate(pod: Pod) -> Verdict | None:
+    gates = ", ".join(pod.other_gates)
+    return Verdict(Reason.OTHER_GATE, f"Waiting for scheduling gate {gates}") if gates else None
 
 
 def _why_no_room(pod: Pod, inventory: Inventory) -> Verdict:

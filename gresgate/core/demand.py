@@ -26,6 +26,7 @@ class Demand(Record, frozen=True, cache_hash=True):
     mebibytes: int = 0
     gpus: int = 0
     slices: tuple[SliceRequest, ...] = ()
+    tpus: int = 0
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -45,6 +46,7 @@ def demand_of(spec: PodSpec) -> Demand:
         mebibytes=mebibytes(_total(spec, "memory")),
         gpus=sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS),
         slices=_slices(spec),
+        tpus=math.ceil(_total(spec, names.TPU)),
     )
 
 

@@ -25,7 +25,7 @@ class ExternalNode(NamedTuple):
 
 
 def external_node(node: Node, record: GpuNode | None, mig_gres: str, feature: str) -> ExternalNode | None:
-    if node.labels.get(names.EXTERNAL_NODE) != "true" or not node.address:
+    if node.labels.get(names.EXTERNAL_NODE) != "true" or not node.address or node.provisioned:
         return None
     static = [Gres("gpu", name.removeprefix(names.MIG_PREFIX), n) for name, n in node.advertised_slices.items()]
     gres = (Gres("gpu", "", node.whole_gpus), *static, Gres(mig_gres, "", _compute_slices(record) if record else 0))

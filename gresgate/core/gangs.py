@@ -1,6 +1,7 @@
 """Which pods must start together, and how many they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,13 +9,15 @@ import msgspec
 from gresgate.core import names
 from gresgate.core.demand import demand_of
 from gresgate.core.errors import Invalid
-from gresgate.core.job_settings import JobSettings
+from gresgate.core.job_settings import JobSettings, read_settings
 from gresgate.core.manifest import PodSpec
 
 POD_GROUP = "scheduling.x-k8s.io/pod-group"
-_LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
+LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 _LWS_SIZE = "leaderworkerset.sigs.k8s.io/size"
-GANG_KEYS = (POD_GROUP, _LWS_GROUP, _LWS_SIZE)
+GANG_KEYS = (POD_GROUP, LWS_GROUP, _LWS_SIZE)
+# By these labels, a pod shows that its owner runs several together.
+_MEMBERSHIP = (LWS_GROUP, "batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
 
 Object = Mapping[str, Any]
 
@@ -25,9 +28,45 @@ class Gang(NamedTuple):
     elastic: bool = False  # `size` is a minimum, and once it is met further pods need not wait for each other
 
 
+@contextmanager
+def reading_sizes() -> Iterator[None]:
+    """An owner is somebody else's resource, and may hold anything."""
+    try:
+        yield
+    except (KeyError, TypeError, msgspec.ValidationError) as error:
+        raise Invalid(f"the size of the gang cannot be read from its owner: {error}") from None
+
+
 def joins_by_label(labels: Mapping[str, str]) -> bool:
     """Such a gang's size counts every pod with the label, so each gets a seat, with or without a GPU."""
     return names.GANG in labels or POD_GROUP in labels
+
+
+def is_in_a_group(labels: Mapping[str, str]) -> bool:
+    return joins_by_label(labels) or any(key in labels for key in _MEMBERSHIP)
+
+
+def pods_together(notes: Mapping[str, str], owners: Sequence[Object], pod_group: Object | None) -> tuple[str, int]:
+    """For a pool: the key of a gang that is joined by label, if any, and how many pods run side by side."""
+    settings = read_settings(notes)
+    if settings.gang not in ("", "true", "false") or POD_GROUP in notes:
+        gang = gang_of(notes, settings, owners, pod_group, all_pods=True)
+        if gang:
+            return gang.key, gang.size
+    if LWS_GROUP in notes:
+        return "", _lws_size(notes, (), all_pods=True)
+    match [owner["kind"] for owner in owners]:
+        case [*_, "Job"]:
+            width = _width(owners[-1]["spec"])
+        case [*_, "PyTorchJob"]:
+            width = _pytorch_size(owners[-1], all_pods=False)
+        case [*_, "Deployment", "ReplicaSet"]:
+            width = owners[-2]["spec"].get("replicas", 1)  # a ReplicaSet grows step by step in a roll-out
+        case [*_, "StatefulSet" | "ReplicaSet"]:
+            width = owners[-1]["spec"].get("replicas", 1)
+        case _:
+            width = 1
+    return "", max(1, width)
 
 
 def gang_of(
@@ -46,7 +85,7 @@ def gang_of(
         if pod_group is None:
             raise Invalid(f"PodGroup {name!r} does not exist; create it, or remove the label {POD_GROUP}")
         return Gang(f"podgroup/{name}", max(1, pod_group.get("spec", {}).get("minMember", 1)), elastic=True)
-    if group := notes.get(_LWS_GROUP):
+    if group := notes.get(LWS_GROUP):
         return Gang(f"leaderworkerset/{group}", _lws_size(notes, owners, all_pods))
     return None
 

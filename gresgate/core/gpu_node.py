@@ -65,11 +65,12 @@ class Reservation(Record, frozen=True):
 class GpuNodeSpec(Record, frozen=True):
     """Written by the gresgate service."""
 
-    pool: str = ""  # empty while the node leaves its pool
+    pool: str = ""
     carve: bool = False
     in_slurm: bool | None = None  # unset until Slurm has answered
     allocations: tuple[Allocation, ...] = ()
     reservation: Reservation | None = None
+    leaving: bool = False  # its pool no longer selects it, and it stays until it is empty
 
 
 class Slice(Place, frozen=True):

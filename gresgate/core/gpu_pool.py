@@ -3,28 +3,58 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from gresgate.core.demand import Demand
+from gresgate.core.gpu_node import Model
 from gresgate.core.node import Node
+from gresgate.core.pools.provision import Provision
 from gresgate.core.records import Record, Resource
 from gresgate.core.selectors import LabelSelector
 
 
 class GpuPoolSpec(Record, frozen=True):
-    """With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the selected nodes and carves them."""
+    """With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them."""
 
     node_selector: LabelSelector | None = None
     mig: Literal["Dynamic", "None"] = "None"
+    provision: Provision | None = None
+
+
+class GpuPoolStatus(Record, frozen=True, omit_defaults=False):
+    """`free` says how many slices of each profile could be carved now, and `freeSlices` is the largest of those."""
+
+    nodes: int = 0
+    gpus: int = 0
+    free_slices: int = 0
+    free: dict[str, int] = {}
+    problem: str = ""
+    machines: dict[str, Model] = {}  # the geometry that provisioned nodes have reported
 
 
 class GpuPool(Resource, frozen=True):
-    """A set of GPU nodes that gresgate looks after."""
+    """A set of GPU or TPU nodes that gresgate looks after."""
 
     spec: GpuPoolSpec = GpuPoolSpec()
+    status: GpuPoolStatus | None = None
 
     def selects(self, node: Node) -> bool:
         return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)
 
+    def provision_for(self, namespace: str, demand: Demand) -> Provision | None:
+        """A carved pool serves slices, and any other serves whole GPUs or TPUs."""
+        provision = self.spec.provision
+        if provision is None or namespace not in provision.namespaces:
+            return None
+        if bool(demand.slices) != (self.spec.mig == "Dynamic"):
+            return None
+        has_such = any(bool(machine.gpus) != bool(demand.tpus) for machine in provision.machines)
+        return provision if has_such else None
 
-def pool_of(node: Node, pools: Iterable[GpuPool]) -> GpuPool | None:
-    """The oldest pool wins, so that a new pool never takes nodes from one that is in use."""
-    selecting = (pool for pool in pools if pool.selects(node))
-    return min(selecting, key=lambda pool: (str(pool.metadata.creation_timestamp), pool.key), default=None)
+
+def oldest_first(pools: Iterable[GpuPool]) -> list[GpuPool]:
+    return sorted(pools, key=lambda pool: (str(pool.metadata.creation_timestamp), pool.key))
+
+
+def pools_of(node: Node, pools: Iterable[GpuPool], made_by: str = "") -> list[GpuPool]:
+    """The first has the node: the pool that made it, or else the oldest, so that a new pool takes no nodes away."""
+    matching = oldest_first(pool for pool in pools if pool.key == made_by or pool.selects(node))
+    return sorted(matching, key=lambda pool: pool.key != made_by)

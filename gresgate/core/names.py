@@ -11,6 +11,7 @@ ADMITTED = "gresgate.io/Admitted"
 MANAGED = "gresgate.io/managed"
 SLURM_NAME_LABELS = ("slurm.gresgate.io/node-name", "slinky.slurm.net/slurm-nodename")
 EXTERNAL_NODE = "slurm.gresgate.io/external-node"
+PROTECT = "gresgate.io/protect"
 
 # Written by users.
 SETTINGS_PREFIX = "slurm.gresgate.io/"
@@ -29,6 +30,14 @@ SETBACK = "gresgate.io/slurm-setback"
 BRAKE = "gresgate.io/brake"
 TOUCHED = "gresgate.io/touched"
 SLURM_TAINT = "gresgate.io/slurm"
+NEEDS_POOL = "gresgate.io/needs-pool"
+POOL = "gresgate.io/node-pool"
+CORDONED = "gresgate.io/cordoned"
+
+POOL_PREFIX = "gg-"
+POOL_TAGS = ("gresgate.io/installation", "gresgate.io/gpu-pool", "gresgate.io/pool-hash")
+# Only some labels reach a provider's nodes, so each has its own for the name of a node's pool.
+POOL_LABELS = {"GKE": "cloud.google.com/gke-nodepool", "ClusterAPI": "node.cluster.x-k8s.io/gresgate-pool"}
 
 DRIVER = "mig.gresgate.io"
 DEVICE_POOL = "on-demand"
@@ -37,3 +46,13 @@ CLAIM_PREFIX = "gresgate-mig-"
 
 MIG_PREFIX = "nvidia.com/mig-"
 WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
+TPU = "google.com/tpu"
+
+# The selectors that shape a pool.
+TPU_ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"
+TPU_TOPOLOGY = "cloud.google.com/gke-tpu-topology"
+GPU_ACCELERATOR = "cloud.google.com/gke-accelerator"
+SPOT = "cloud.google.com/gke-spot"
+RESERVATION = "cloud.google.com/reservation-name"
+RESERVATION_PROJECT = "cloud.google.com/reservation-project"
+ZONE = "topology.kubernetes.io/zone"

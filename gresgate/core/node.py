@@ -60,6 +60,8 @@ class Node(Record, frozen=True):
     runtime: str = ""
     address: str = ""
     allocatable: dict[str, int] = {}
+    protected: bool = False
+    cordoned_by_us: bool = False
 
     @classmethod
     def of(cls, manifest: NodeManifest) -> Self:
@@ -75,6 +77,8 @@ class Node(Record, frozen=True):
             runtime=status.node_info.runtime,
             address=next((a.address for a in status.addresses if a.type == "InternalIP"), ""),
             allocatable={name: int(amount(n)) for name, n in status.allocatable.items() if _is_counted(name)},
+            protected=manifest.metadata.annotations.get(names.PROTECT) == "true",
+            cordoned_by_us=names.CORDONED in manifest.metadata.annotations,
         )
 
     @property
@@ -86,10 +90,20 @@ class Node(Record, frozen=True):
         return sum(self.allocatable.get(name, 0) for name in names.WHOLE_GPUS)
 
     @property
+    def tpus(self) -> int:
+        return self.allocatable.get(names.TPU, 0)
+
+    @property
+    def provisioned(self) -> str:
+        """The name of its cloud pool, if that is a name that gresgate gives."""
+        pools = (self.labels.get(label, "") for label in names.POOL_LABELS.values())
+        return next((pool for pool in pools if pool.startswith(names.POOL_PREFIX)), "")
+
+    @property
     def advertised_slices(self) -> dict[str, int]:
         """What a device plugin advertises, or left behind at zero."""
         return {name: n for name, n in self.allocatable.items() if name.startswith(names.MIG_PREFIX)}
 
 
 def _is_counted(resource: str) -> bool:
-    return resource in ("cpu", "memory", *names.WHOLE_GPUS) or resource.startswith(names.MIG_PREFIX)
+    return resource in ("cpu", "memory", names.TPU, *names.WHOLE_GPUS) or resource.startswith(names.MIG_PREFIX)

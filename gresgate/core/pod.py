@@ -81,7 +81,7 @@ class Pod(Record, frozen=True):
 
     needs_job: bool = False
     controller: OwnerReference | None = None
-    notes: dict[str, str] = {}  # the labels and annotations that concern its job
+    notes: dict[str, str] = {}  # the labels and annotations that concern its job or its gang
     deadline_seconds: int | None = None
     job: int | None = None
     ticket: Ticket | None = None
@@ -90,12 +90,16 @@ class Pod(Record, frozen=True):
     setback: Setback = Setback()
     brake: str = ""
 
+    needs_pool: bool = False
+    pool: str = ""  # the name that its workload's pool has, or would have
+
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
         waiting = status.condition(names.ADMITTED, "False")
         refusal = status.condition("PodScheduled", "False")
         needs_job = names.NEEDS_JOB in meta.annotations
+        needs_pool = names.NEEDS_POOL in meta.annotations
         job = meta.labels.get(names.JOB, "")
         grace = meta.deletion_grace_period_seconds
         return cls(
@@ -115,8 +119,8 @@ class Pod(Record, frozen=True):
             unschedulable=refusal.message if refusal and refusal.reason == "Unschedulable" else "",
             disrupted=status.condition("DisruptionTarget", "True") is not None,
             needs_job=needs_job,
-            controller=meta.controller if needs_job else None,
-            notes=job_notes(meta.labels | meta.annotations) if needs_job else {},
+            controller=meta.controller if needs_job or needs_pool else None,
+            notes=job_notes(meta.labels | meta.annotations) if needs_job or needs_pool else {},
             deadline_seconds=spec.active_deadline_seconds,
             job=int(job) if job.isdecimal() else None,
             ticket=_read(meta.annotations.get(names.TICKET), Ticket),
@@ -124,6 +128,8 @@ class Pod(Record, frozen=True):
             run=_read(meta.annotations.get(names.RUN), Run),
             setback=_read(meta.annotations.get(names.SETBACK), Setback) or _shared(Setback()),
             brake=meta.labels.get(names.BRAKE, ""),
+            needs_pool=needs_pool,
+            pool=meta.labels.get(names.POOL, ""),
         )
 
     @property
@@ -132,7 +138,7 @@ class Pod(Record, frozen=True):
 
     @property
     def ours(self) -> bool:
-        return self.needs_job or bool(self.claim)
+        return self.needs_job or self.needs_pool or bool(self.claim)
 
     @property
     def gated(self) -> bool:
@@ -149,6 +155,15 @@ class Pod(Record, frozen=True):
     @property
     def awaits_job(self) -> bool:
         return self.needs_job and self.awaits_node and self.job is None and not self.other_gates
+
+    @property
+    def awaits_pool(self) -> bool:
+        return self.needs_pool and self.awaits_node and not self.other_gates
+
+    @property
+    def steered(self) -> bool:
+        """Whether it selects its own pool."""
+        return any((label, self.pool) in self.rules.selector for label in names.POOL_LABELS.values())
 
     @property
     def job_in_use(self) -> int | None:

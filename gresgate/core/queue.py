@@ -18,6 +18,7 @@ class Line:
 
     pods: list[Pod] = field(default_factory=list)
     verdict: Verdict | None = None
+    outlook: Verdict | None = None  # what provisioning has to say, which users would rather know
     newcomers: set[str] = field(default_factory=set)
 
     def block(self, verdict: Verdict) -> set[str]:
@@ -64,4 +65,4 @@ class Queue:
 
 
 def _kind(pod: Pod) -> Hashable:
-    return pod.demand.profiles, pod.rules, pod.other_gates, pod.granted_node
+    return pod.ref.namespace, pod.demand.profiles, pod.rules, pod.other_gates, pod.granted_node

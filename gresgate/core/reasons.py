@@ -25,6 +25,20 @@ class Reason(StrEnum):
     GRANTED_NODE_UNFIT = "GrantedNodeUnfit"
     JOB_GIVEN_BACK = "JobGivenBack"
 
+    POOL_PROVISIONING = "PoolProvisioning"
+    POOL_NOT_ALLOWED = "PoolNotAllowed"
+    POOL_AT_LIMIT = "PoolAtLimit"
+    POOL_PAUSED = "PoolPaused"
+    POOL_FAILED = "PoolFailed"
+    POOL_DRIFTED = "PoolDrifted"
+    POOL_DELETING = "PoolDeleting"
+
+    POOL_READY = "PoolReady"
+    POOL_UNNEEDED = "PoolUnneeded"
+    POOL_KEPT = "PoolKept"
+    POOL_FOUND = "PoolFound"
+    POOL_DELETED = "PoolDeleted"
+
     JOB_SUBMITTED = "JobSubmitted"
     TIME_LIMIT_NEAR = "TimeLimitNear"
     SLICE_DELAYED = "SliceDelayed"

@@ -30,9 +30,13 @@ class Room:
         """The GPUs as they would be once all of our pods had left."""
         return self._layouts(piece for piece in self.record.status.slices if not piece.pod_uid)
 
-    def open_to(self, pod: Pod) -> bool:
+    @property
+    def open_without_job(self) -> bool:
         """Slurm must know of everything that runs on its nodes."""
-        return not self.closed and (pod.needs_job or self.record.spec.in_slurm is False)
+        return not self.closed and self.record.spec.in_slurm is False
+
+    def open_to(self, pod: Pod) -> bool:
+        return not self.closed if pod.needs_job else self.open_without_job
 
     def fit(self, pod: Pod) -> Packing | None:
         if not self.open_to(pod):

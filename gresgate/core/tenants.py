@@ -33,6 +33,7 @@ def _minutes(value: object) -> int:
     return durations.minutes(str(value))
 
 
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Minutes = Annotated[int, BeforeValidator(_minutes)]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$")]
 

@@ -22,6 +22,8 @@ def choose(
 ) -> Placement:
     if not pod.ours:
         raise Unfit(f"the pod was not admitted; label its namespace {names.MANAGED}=true and create it again")
+    if pod.needs_pool:
+        return Placement("", ())
     if pod.needs_job:
         if not pod.granted_node:
             raise Unfit("the pod's Slurm job is not running")

@@ -62,7 +62,9 @@ def _filter(chooser: Chooser, asked: FilterArguments) -> dict[str, object]:
     if asked.node_names is None:
         return {"Error": f"{REFUSAL}the request has no NodeNames; set nodeCacheCapable: true on the extender"}
     try:
-        return {"NodeNames": [chooser.choose(Pod.of(asked.pod), asked.node_names).node]}
+        # A pod in a pool of its own has no choice to be made for it.
+        chosen = chooser.choose(Pod.of(asked.pod), asked.node_names).node
+        return {"NodeNames": [chosen] if chosen else asked.node_names}
     except Unfit as why:
         return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(asked.node_names, f"{REFUSAL}{why}")}
 

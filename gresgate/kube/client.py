@@ -64,6 +64,9 @@ class Kube:
         except NotFound:
             return None
 
+    async def all(self, path: str, kind: type[_T], **query: str) -> list[_T]:
+        return [_decode(item, kind) async for page in self.pages(path, query) for item in page.items or ()]
+
     async def create(self, path: str, body: object, kind: type[_T]) -> _T:
         return _decode(await self.send("POST", path, body), kind)
 
@@ -72,6 +75,14 @@ class Kube:
 
     async def patch(self, path: str, body: object, kind: type[_T], how: Patch = Patch.MERGE) -> _T:
         return _decode(await self.send("PATCH", path, body, content_type=how), kind)
+
+    async def swap(self, path: str, version: int, part: str, value: object, kind: type[_T]) -> _T:
+        """Replaces the whole spec or status. Raises Conflict unless the object still has that version."""
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": str(version)},
+            {"op": "add", "path": f"/{part}", "value": value},
+        ]
+        return await self.patch(f"{path}/status" if part == "status" else path, patch, kind, Patch.JSON)
 
     async def delete(self, path: str, *, uid: str, version: int | None = None, grace: int | None = None) -> None:
         preconditions = {"uid": uid, "resourceVersion": None if version is None else str(version)}

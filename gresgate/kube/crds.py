@@ -10,10 +10,26 @@ import yaml
 from gresgate.core import names
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.pools.claim import NodePoolClaim
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 _COLUMNS = {
-    GpuPool: [("MIG", "string", ".spec.mig"), _AGE],
+    GpuPool: [
+        ("MIG", "string", ".spec.mig"),
+        ("Provider", "string", ".spec.provision.provider"),
+        ("Nodes", "integer", ".status.nodes"),
+        ("GPUs", "integer", ".status.gpus"),
+        ("Free slices", "integer", ".status.freeSlices"),
+        ("Problem", "string", ".status.problem"),
+        _AGE,
+    ],
+    NodePoolClaim: [
+        ("Namespace", "string", ".spec.namespace"),
+        ("Owner", "string", ".spec.owner.name"),
+        ("Phase", "string", ".status.phase"),
+        ("Message", "string", ".status.message"),
+        _AGE,
+    ],
     GpuNode: [("Pool", "string", ".spec.pool"), ("Problem", "string", ".status.problem"), _AGE],
 }
 
@@ -28,7 +44,8 @@ def _crd(kind: Any) -> dict[str, Any]:
     (root,), components = msgspec.json.schema_components([kind], ref_template="{name}")
     schema = _structural(root, components)
     schema["properties"]["metadata"] = {"type": "object"}
-    del schema["required"]
+    if required := [name for name in schema.pop("required") if name != "metadata"]:
+        schema["required"] = required
     version = {
         "name": names.VERSION,
         "served": True,
@@ -57,6 +74,7 @@ def _structural(schema: dict[str, Any], components: dict[str, Any]) -> dict[str,
     if "$ref" in schema:
         return _structural(components[schema["$ref"]], components)
     result = {key: schema[key] for key in ("description", "type", "enum", "required") if schema.get(key)}
+    result |= {key: schema[key] for key in ("minimum", "maximum", "minItems") if key in schema}
     result.setdefault("type", "string")
     for key in ("items", "additionalProperties"):
         if key in schema:

@@ -9,6 +9,7 @@ PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
 GPU_NODES = f"/apis/{names.GROUP}/{names.VERSION}/gpunodes"
 GPU_POOLS = f"/apis/{names.GROUP}/{names.VERSION}/gpupools"
+POOL_CLAIMS = f"/apis/{names.GROUP}/{names.VERSION}/nodepoolclaims"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 
 

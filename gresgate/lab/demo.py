@@ -9,6 +9,7 @@ from typing import Literal
 from rich.console import Console
 from rich.text import Text
 
+from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.lab.errors import LabError
@@ -17,7 +18,7 @@ from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.startup import up
-from gresgate.lab.user import User
+from gresgate.lab.user import User, tpu_pod
 
 _SLOTS, _SLOT_WIDTH = 8, 8
 _COLOURS = {1: "green", 2: "cyan", 4: "yellow", 8: "magenta"}
@@ -29,7 +30,7 @@ def run_demo(slurm: Literal["real", "sim"]) -> None:
     home = Path(tempfile.mkdtemp(prefix="gresgate-demo-"))
     lab, failed = None, False
     try:
-        lab = up(home, Shape(slurm=slurm), lambda step: console.print(step, style="dim"))
+        lab = up(home, Shape(slurm=slurm, cloud=True), lambda step: console.print(step, style="dim"))
         _Tour(lab, console).give()
     except LabError as error:
         failed = True
@@ -47,6 +48,7 @@ class _Tour:
         self._lab = lab
         self._console = console
         self._mig, self._hpc = User(lab.api, "mig"), User(lab.api, "hpc")
+        self._tpu = User(lab.api, "tpu")
         self._slurm = Operator(lab.plan)
         self._began = time.monotonic()
 
@@ -54,7 +56,7 @@ class _Tour:
         real = self._lab.plan.shape.slurm == "real"
         slurm = f"real {self._lab.real_slurm.command('sinfo', '-V').strip()}" if real else "simulated Slurm"
         self._console.print(
-            f"\nReal Kubernetes {self._lab.api.get('/version')['gitVersion']}, {slurm}, emulated H100s."
+            f"\nReal Kubernetes {self._lab.api.get('/version')['gitVersion']}, {slurm}, emulated H100s, a stand-in for GKE."
         )
         steps = {
             "Slices are carved on demand, and packed": self._pack,
@@ -62,6 +64,9 @@ class _Tour:
             "The node reboots, and its pods get their slices back": self._reboot,
             "A pod waits in Slurm's queue like any other job": self._queue,
             "A cancelled job takes its pod away": self._cancel,
+            "A TPU workload gets a node pool": self._provision,
+            "Its selectors change, and the pool is replaced": self._drift,
+            "The workload is deleted, and its pool is collected": self._collect,
         }
         for number, (title, step) in enumerate(steps.items(), start=1):
             self._console.print(f"\n{number}. {title}", style="bold")
@@ -112,6 +117,28 @@ class _Tour:
         self._say(f"job {job} is cancelled")
         self._hpc.until_gone("simulate")
         self._say(f"pod simulate is gone: {self._hpc.events('simulate').get(Reason.JOB_ENDED)}")
+
+    def _provision(self) -> None:
+        self._tpu.create_set("infer", tpu_pod("2x2"))
+        self._say(f"pod infer-0 waits: {self._tpu.until_waiting('infer-0', Reason.POOL_PROVISIONING)}")
+        self._say(f"pod infer-0 runs on {self._tpu.until_ready('infer-0')['spec']['nodeName']}")
+
+    def _drift(self) -> None:
+        spot = {"spec": {"template": {"spec": {"nodeSelector": {names.SPOT: "true"}}}}}
+        self._lab.api.patch(self._tpu.path("apps/v1", "statefulsets", "infer"), spot)
+        self._say("StatefulSet infer now asks for spot machines")
+        self._say(f"pod infer-0 waits: {self._tpu.until_waiting('infer-0', Reason.POOL_DRIFTED, '->')}")
+        node = self._tpu.until_ready("infer-0")["spec"]["nodeName"]
+        if [pool["config"].get("spot") for pool in self._lab.cloud_pools()] != [True]:
+            raise LabError("the cloud does not have exactly one pool, of spot machines")
+        self._say(f"pod infer-0 runs on {node}, a spot machine")
+
+    def _collect(self) -> None:
+        self._lab.api.delete(self._tpu.path("apps/v1", "statefulsets", "infer"))
+        self._say("StatefulSet infer is deleted")
+        wait_for(lambda: not self._lab.cloud_pools(), "the pool to be deleted")
+        events = self._lab.api.items("/api/v1/events", fieldSelector=f"reason={Reason.POOL_UNNEEDED}")
+        self._say(f"the cloud has no pool left: {events[-1]['message']}")
 
     def _say(self, what: str) -> None:
         self._console.print(Text.assemble((f"  {time.monotonic() - self._began:5.2f} s  ", "dim"), what))

@@ -14,6 +14,8 @@ from gresgate.core import names
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.lab.api import Api
+from gresgate.lab.cloud.nodes import TPUS
+from gresgate.lab.cloud.state import CLUSTER, ZONE
 from gresgate.lab.plan import KILL_WAIT_SECONDS, NAMESPACE, POOL_LABEL, SLURM_USER, TENANT_USER, Plan, Shape
 from gresgate.lab.processes import Processes, output_of
 from gresgate.lab.tools import KUBERNETES, tool
@@ -21,10 +23,11 @@ from gresgate.lab.tools import KUBERNETES, tool
 _PACKAGED = Path(__file__).with_name("chart")
 CHART = _PACKAGED if _PACKAGED.exists() else Path(__file__).parents[2] / "deploy/chart"
 _LISTENERS = ("webhook", "extender", "status")
+_HURRIED = {"pollSeconds": 0.25, "sweepSeconds": 2, "deleteAfterSeconds": 3, "recheckSeconds": 1, "retrySeconds": 1}
 
 
 def ports_for(shape: Shape) -> list[str]:
-    return ["balancer", *(f"{listener}-{n}" for n in range(shape.replicas) for listener in _LISTENERS)]
+    return ["balancer", "cloud", *(f"{listener}-{n}" for n in range(shape.replicas) for listener in _LISTENERS)]
 
 
 def render(*values: Path) -> list[Json]:
@@ -46,7 +49,7 @@ def install(plan: Plan, api: Api) -> None:
     objects = render(*(plan.home / name for name in files))
     workloads = [item for item in objects if item["kind"] in ("Deployment", "DaemonSet")]
     api.create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
-    for namespace in ("mig", "hpc"):
+    for namespace in plan.shape.namespaces:
         api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
     _apply(plan, [item for item in objects if item not in workloads])
     _apply(plan, workloads, "--dry-run=server")
@@ -54,10 +57,16 @@ def install(plan: Plan, api: Api) -> None:
         (plan.home / name).write_text(text)
 
 
-def create_pool(api: Api) -> None:
-    spec = {"nodeSelector": {"matchLabels": {POOL_LABEL: "dynamic"}}, "mig": "Dynamic"}
-    kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuPool"}
-    api.create(paths.GPU_POOLS, {**kind, "metadata": {"name": "mig"}, "spec": spec})
+def create_pools(shape: Shape, api: Api) -> None:
+    api.create(paths.GPU_POOLS, gpu_pool("mig", nodeSelector={"matchLabels": {POOL_LABEL: "dynamic"}}, mig="Dynamic"))
+    if shape.cloud:
+        machines = [{"accelerator": accelerator, "spot": "Allowed"} for accelerator in TPUS.values()]
+        provision = {"provider": "GKE", "namespaces": ["tpu"], "machines": machines, "maxNodes": 64}
+        api.create(paths.GPU_POOLS, gpu_pool("tpu", provision=provision))
+
+
+def gpu_pool(name: str, **spec: object) -> Json:
+    return {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuPool", "metadata": {"name": name}, "spec": spec}
 
 
 def start_replica(plan: Plan, processes: Processes, api: Api, number: int) -> None:
@@ -86,6 +95,7 @@ def _values(plan: Plan) -> Json:
         "killWaitSeconds": KILL_WAIT_SECONDS,
         "tenants": {"hpc": {"user": TENANT_USER}},
     }
+    gke = {"cluster": CLUSTER, "zone": ZONE, "endpoint": f"http://127.0.0.1:{plan.ports['cloud']}", "anonymous": True}
     return {
         "installation": "lab",
         "image": "gresgate:lab",
@@ -93,6 +103,7 @@ def _values(plan: Plan) -> Json:
         "replicas": plan.shape.replicas,
         "webhook": {"url": f"https://127.0.0.1:{port}/mutate"},
         "slurm": slurm,
+        "pools": {"gke": gke, **_HURRIED} if plan.shape.cloud else {},
     }
 
 

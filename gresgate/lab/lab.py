@@ -7,7 +7,9 @@ from typing import Any
 
 import httpx
 
+from gresgate.core import names
 from gresgate.core.errors import Invalid, suggestion
+from gresgate.kube import paths
 from gresgate.lab.api import Api
 from gresgate.lab.errors import LabError
 from gresgate.lab.plan import Plan
@@ -73,8 +75,13 @@ class Lab:
     def gpus(self, node: str) -> list[dict[str, Any]]:
         return list(self.order(self._node(node), "slices"))
 
+    def cloud_pools(self) -> list[dict[str, Any]]:
+        if not self.plan.shape.cloud:
+            raise Invalid("this lab has no cloud; start one with --cloud gke")
+        return list(self.order("cloud", "pools"))
+
     def order(self, part: str, action: str, **arguments: object) -> Any:
-        """Calls a public method of a played Machine, or of the simulated Slurm."""
+        """Calls a public method of a played Machine, the cloud or the simulated Slurm."""
         transport = httpx.HTTPTransport(uds=str(self.plan.control_socket), verify=False)
         try:
             with httpx.Client(transport=transport, timeout=60, trust_env=False) as player:
@@ -102,6 +109,8 @@ class Lab:
 
     def _node(self, name: str) -> str:
         known = [node.name for node in self.plan.shape.nodes]
+        if name.startswith(names.POOL_PREFIX) and self.api.find(paths.named(paths.NODES, name)):
+            return name
         if name not in known:
             raise Invalid(f"the lab has no node {name!r}; {suggestion(name, known)}")
         return name

@@ -20,6 +20,10 @@ class PlannedNode(Struct, frozen=True):
     name: str
     gpus: Literal["carved", "whole", "static"]
     in_slurm: bool
+    labels: dict[str, str] = {}
+    taints: list[dict[str, str]] = []
+    resource: str = "nvidia.com/gpu"
+    count: int | None = None  # of its devices, if not the lab's usual
 
 
 class Shape(Struct, frozen=True):
@@ -34,13 +38,19 @@ class Shape(Struct, frozen=True):
     slurm_external: bool = False
     replicas: int = 1
     values: dict[str, Any] = {}  # for the chart, over the lab's own
+    cloud: bool = False
+
+    @property
+    def namespaces(self) -> tuple[str, ...]:
+        return ("mig", "hpc", "tpu") if self.cloud else ("mig", "hpc")
 
     @property
     def nodes(self) -> list[PlannedNode]:
+        pool = {POOL_LABEL: "dynamic"}
         return [
-            *(PlannedNode(f"mig-{n}", "carved", False) for n in range(self.mig_nodes)),
+            *(PlannedNode(f"mig-{n}", "carved", False, pool) for n in range(self.mig_nodes)),
             *(PlannedNode(f"hpc-{n}", "whole", True) for n in range(self.slurm_nodes)),
-            *(PlannedNode(f"hpc-mig-{n}", "carved", True) for n in range(self.slurm_mig_nodes)),
+            *(PlannedNode(f"hpc-mig-{n}", "carved", True, pool) for n in range(self.slurm_mig_nodes)),
             *(PlannedNode(f"hpc-static-{n}", "static", True) for n in range(self.slurm_static_nodes)),
         ]
 

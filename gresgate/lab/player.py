@@ -1,4 +1,4 @@
-"""The one process that plays every node, and Slurm when it is simulated. It is controlled through a socket."""
+"""The one process that plays every node, the cloud, and Slurm when it is simulated. It is controlled through a socket."""
 
 import asyncio
 import logging
@@ -13,8 +13,9 @@ from gresgate.cluster.work import Loop, run_all
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.lab.api import Api
-from gresgate.lab.plan import Plan
+from gresgate.lab.plan import Plan, PlannedNode
 from gresgate.lab.played.balancer import Balancer
+from gresgate.lab.played.fleet import PlayedFleet
 from gresgate.lab.played.machine import Machine
 from gresgate.lab.played.pods import PlayedPod
 from gresgate.lab.slurm.sim_server import SimSlurm
@@ -23,9 +24,19 @@ from gresgate.lab.slurm.sim_server import SimSlurm
 async def play(plan: Plan) -> None:
     async with Kube(plan.kubeconfig) as kube:
         pods = Cache(kube, paths.PODS, dict, PlayedPod, {"fieldSelector": "spec.nodeName!="})
-        machines = {node.name: Machine(plan, node, kube, pods) for node in plan.shape.nodes}
-        parts: dict[str, object] = dict(machines)
+        parts: dict[str, object] = {}
         loops: list[Loop] = [pods]
+        api = Api(plan.kubeconfig)
+
+        def machine_for(node: PlannedNode) -> Machine:
+            parts[node.name] = machine = Machine(plan, node, kube, pods)
+            return machine
+
+        if plan.shape.cloud:
+            from gresgate.lab.cloud.server import GkeServer  # Google's client takes a second to import
+
+            parts["cloud"] = cloud = GkeServer(plan.ports["cloud"], PlayedFleet(api, machine_for))
+            loops.append(cloud)
         if plan.shape.slurm == "sim":
             parts["slurm"] = simulated = SimSlurm(plan)
             loops.append(simulated)
@@ -33,9 +44,9 @@ async def play(plan: Plan) -> None:
             loops.append(
                 Balancer(plan.ports["balancer"], [plan.ports[f"webhook-{n}"] for n in range(plan.shape.replicas)])
             )
-        running, api = asyncio.create_task(run_all(*loops)), Api(plan.kubeconfig)
-        for machine in machines.values():
-            await machine.join(api)
+        running = asyncio.create_task(run_all(*loops))
+        for node in plan.shape.nodes:
+            await machine_for(node).join(api)
         orders = await _take_orders(parts, plan.control_socket)
         try:
             await running

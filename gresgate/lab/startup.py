@@ -97,7 +97,7 @@ def _claim_folder(home: Path) -> Path:
 def _wait_until_ready(lab: Lab) -> None:
     api, shape = lab.api, lab.plan.shape
     lab.wait_for_replicas()
-    install.create_pool(api)
+    install.create_pools(shape, api)
     lab.processes.wait_for("player", lab.plan.control_socket.exists, seconds=90 + len(shape.nodes))
     if shape.slurm == "real":
         lab.real_slurm.wait_until_ready()
@@ -110,7 +110,7 @@ def _wait_until_ready(lab: Lab) -> None:
     lab.processes.wait_for("player", agents_have_reported)
     lease = paths.named(paths.namespaced("coordination.k8s.io/v1", NAMESPACE, "leases"), "gresgate-scheduler")
     lab.processes.wait_for("scheduler-0", lambda: api.find(lease))
-    for namespace in ("default", "mig", "hpc"):
+    for namespace in ("default", *shape.namespaces):
         account = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
         lab.processes.wait_for("controller-manager", partial(api.find, account))
     wait_for(lambda: _admits(lab, "mig", {names.MIG_PREFIX + "1g.10gb": 1}), "the API server to call the webhook")

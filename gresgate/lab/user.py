@@ -20,6 +20,11 @@ def container(limits: Mapping[str, object], name: str = "main") -> Json:
     return {"name": name, "image": "workload", "resources": {"limits": spelt}}
 
 
+def tpu_pod(topology: str, accelerator: str = "tpu-v6e-slice", chips: int = 4, **selector: str) -> Json:
+    selector |= {names.TPU_ACCELERATOR: accelerator, names.TPU_TOPOLOGY: topology}
+    return {"containers": [container({names.TPU: chips})], "nodeSelector": selector}
+
+
 class User:
     def __init__(self, api: Api, namespace: str) -> None:
         self.api = api
@@ -37,6 +42,22 @@ class User:
         return self.api.create(
             pods_path(self.namespace), {"metadata": metadata, "spec": {"containers": [container(limits)], **spec}}
         )
+
+    def create_job(
+        self, name: str, pod: Json, pods: int = 1, annotations: Mapping[str, str] = {}, **metadata: Any
+    ) -> Json:
+        template = {"metadata": {"annotations": annotations}, "spec": {**pod, "restartPolicy": "Never"}}
+        spec = {"completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template}
+        return self.api.create(self.path("batch/v1", "jobs"), {"metadata": {"name": name, **metadata}, "spec": spec})
+
+    def create_set(self, name: str, pod: Json) -> Json:
+        labels = {"set": name}
+        spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+        return self.api.create(self.path("apps/v1", "statefulsets"), {"metadata": {"name": name}, "spec": spec})
+
+    def path(self, api_version: str, plural: str, name: str = "") -> str:
+        collection = paths.namespaced(api_version, self.namespace, plural)
+        return paths.named(collection, name) if name else collection
 
     def delete(self, name: str, **query: str) -> None:
         self.api.delete(pod_path(self.namespace, name), **query)

@@ -9,19 +9,25 @@ from gresgate.config import MigSettings
 from gresgate.core.admission import decide
 from gresgate.core.inventory import Inventory
 from gresgate.core.pod import Pod
-from gresgate.core.queue import Queue
+from gresgate.core.queue import Line, Queue
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.releases import Releases
 from gresgate.kube.errors import Denied, NotServed
 from gresgate.reconcilers.mig.claims import create_claim
 from gresgate.reconcilers.mig.reservations import Reservations
+from gresgate.reconcilers.pools.shared import SharedPools
 
 _CLAIM_RETRY_SECONDS = 10
+_LACK_OF_ROOM = {
+    *(Reason.NO_SLICE_FREE, Reason.NO_CARVING_NODE, Reason.NODES_UNAVAILABLE),
+    *(Reason.PROFILE_NOT_OFFERED, Reason.NEVER_FITS),
+}
 
 
 class Gate:
-    def __init__(self, cluster: Cluster, settings: MigSettings) -> None:
+    def __init__(self, cluster: Cluster, settings: MigSettings, shared: SharedPools) -> None:
         self._cluster = cluster
+        self._shared = shared
         self._settings = settings
         self._inventory = Inventory()
         self._queue = Queue()
@@ -35,13 +41,17 @@ class Gate:
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
         with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
-            await run_all(self._passes, self._writes, self._reservations)
+            self._shared.attach(self._inventory, self._lines_that_need_a_node, lambda: self._passes.add(None))
+            self._passes.add(None)
+            await run_all(self._passes, self._writes, self._reservations, self._shared)
 
     def _on_node(self, name: str) -> None:
         self._releases.node_changed(name)
         self._passes.add(None)
 
     def _on_pod(self, pod: Pod, old: Pod | None, new: Pod | None) -> None:
+        if pod.needs_pool:
+            return
         self._passes.add(None)
         if old and (old.granted_node, old.rules) != (pod.granted_node, pod.rules):
             self._forget(pod.key)
@@ -68,9 +78,24 @@ class Gate:
 
     async def _pass(self, _: None) -> float | None:
         again = self._releases.settle(self._cluster.snapshot.now())
+        self._reservations.consider([pod for pod, _, why in self._admit() if why is Reason.NO_SLICE_FREE])
+        self._shared.consider()
+        return again
+
+    def _lines_that_need_a_node(self) -> list[Line]:
+        """Whatever has room is admitted first, so that no node is bought for it."""
+        self._releases.settle(self._cluster.snapshot.now())
+        listed = set(self._settings.profiles)
+        return [line for pod, line, _ in self._admit() if listed.issuperset(pod.demand.profiles)]
+
+    def _admit(self) -> list[tuple[Pod, Line, Reason]]:
+        """Returns the first pod of each line that lacks nothing but room."""
         blocked = []
         for pod, line in self._queue.in_order():
             verdict, placement = decide(pod, self._inventory, self._settings.profiles)
+            reason, lacks_room = verdict.reason, verdict.reason in _LACK_OF_ROOM and not pod.needs_job
+            if lacks_room and line.outlook:
+                verdict = line.outlook
             if verdict.admits:
                 self._queue.remove(pod.key)
                 self._releases.add(pod, placement)
@@ -78,10 +103,9 @@ class Gate:
                 self._writes.add(pod.key)
                 continue
             self._writes.add_all(line.block(verdict))
-            if verdict.reason is Reason.NO_SLICE_FREE and not pod.needs_job:
-                blocked.append(pod)
-        self._reservations.consider(blocked)
-        return again
+            if lacks_room:
+                blocked.append((pod, line, reason))
+        return blocked
 
     async def _write(self, pod_uid: str) -> float | None:
         pod = self._cluster.snapshot.pods.get(pod_uid)

@@ -25,6 +25,10 @@ def mutated(original: Json, needs: Needs, claim: str) -> Json:
         metadata.setdefault("annotations", {})[names.NEEDS_JOB] = "true"
         if _TOLERATION not in spec.setdefault("tolerations", []):
             spec["tolerations"].append(_TOLERATION)
+    if needs.pool:
+        metadata.setdefault("annotations", {})[names.NEEDS_POOL] = "true"
+        for label in names.POOL_LABELS.values():
+            spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
     if needs.slices_in:
         _add_claim(spec, claim, needs.slices_in)
     return pod

@@ -1,5 +1,6 @@
 """What a new pod needs of gresgate, or why it cannot have it."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -7,10 +8,12 @@ from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.demand import Demand, demand_of
 from gresgate.core.errors import Invalid
-from gresgate.core.gangs import joins_by_label
+from gresgate.core.gangs import is_in_a_group, joins_by_label
+from gresgate.core.gpu_pool import GpuPool
 from gresgate.core.job_settings import read_settings, within_bounds
 from gresgate.core.manifest import PodManifest, PodSpec
 from gresgate.core.pod import job_notes
+from gresgate.core.pools.tpus import tpu_slice
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")
@@ -21,13 +24,17 @@ class Needs(NamedTuple):
     job: bool = False
     slices_in: tuple[str, ...] = ()  # the containers that get carved slices
     warnings: tuple[str, ...] = ()
+    pool: bool = False
 
     @property
     def gate(self) -> bool:
-        return self.job or bool(self.slices_in)
+        return self.job or self.pool or bool(self.slices_in)
 
 
-def needs_of(pod: PodManifest, namespace: str, creator: str, settings: Settings) -> Needs:
+def needs_of(
+    pod: PodManifest, namespace: str, creator: str, settings: Settings, pools: Iterable[GpuPool] | None = ()
+) -> Needs:
+    """`pools` is None while they are not known."""
     meta, spec, tenant = pod.metadata, pod.spec, settings.tenant(namespace)
     demand, notes = demand_of(spec), job_notes(meta.labels | meta.annotations)
     _refuse_borrowed_claims(spec)
@@ -38,16 +45,35 @@ def needs_of(pod: PodManifest, namespace: str, creator: str, settings: Settings)
 
     # Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's.
     of_daemon_set = creator in _DAEMON_SET_CONTROLLERS and meta.controller and meta.controller.kind == "DaemonSet"
-    job, warnings = False, []
+    job, pool, warnings = False, False, []
     if tenant and not of_daemon_set and (demand.wants_devices or tenant.all_pods or joins_by_label(meta.labels)):
         within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds)
         job = True
+    elif not (containers or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
+        pool = True
     elif any(key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)) for key in notes):
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
-    if job or containers:
+    if job or pool or containers:
         warnings += _scheduler_warnings(spec.scheduler_name, settings.webhook.replaceable_schedulers)
-    return Needs(job, containers, tuple(warnings))
+    return Needs(job, containers, tuple(warnings), pool)
+
+
+def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:
+    """A pod that names its node, or a pool that is not one of ours, has chosen already."""
+    spec = pod.spec
+    chosen = (spec.node_selector.get(label, names.POOL_PREFIX) for label in names.POOL_LABELS.values())
+    if spec.node_name or not all(pool.startswith(names.POOL_PREFIX) for pool in chosen):
+        return False
+    if not (demand.tpus or (demand.gpus and is_in_a_group(pod.metadata.labels))):
+        return False
+    if pools is None:
+        raise Invalid("gresgate has not read the GpuPools yet; try again")
+    if not any(pool.provision_for(namespace, demand) for pool in pools):
+        return False
+    if demand.tpus:
+        tpu_slice(spec.node_selector, demand.tpus)
+    return True
 
 
 def _refuse_borrowed_claims(spec: PodSpec) -> None:

@@ -1,6 +1,7 @@
 """The AdmissionReview protocol."""
 
 import secrets
+from collections.abc import Callable, Iterable
 
 import jsonpatch
 import msgspec
@@ -10,6 +11,7 @@ from gresgate import metrics
 from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.errors import Invalid
+from gresgate.core.gpu_pool import GpuPool
 from gresgate.core.manifest import PodManifest
 from gresgate.core.records import Record
 from gresgate.web import read_body, reply
@@ -33,26 +35,25 @@ class AdmissionReview(Record, frozen=True):
     request: _Request
 
 
-def webhook_routes(settings: Settings) -> APIRouter:
+def webhook_routes(settings: Settings, pools: Callable[[], Iterable[GpuPool] | None] = tuple) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/mutate")
     async def mutate(request: Request) -> Response:
         with metrics.REQUEST_SECONDS.labels("mutate").time():
             asked = (await read_body(request, AdmissionReview)).request
-            response = {"uid": asked.uid, **_answer(asked, settings)}
+            response = {"uid": asked.uid, **_answer(asked, settings, pools())}
             return reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 
     return routes
 
 
-def _answer(asked: _Request, settings: Settings) -> Json:
+def _answer(asked: _Request, settings: Settings, pools: Iterable[GpuPool] | None) -> Json:
     if asked.operation != "CREATE":
         return {"allowed": True}
     try:
-        needs = needs_of(
-            msgspec.convert(asked.object, PodManifest), asked.namespace, asked.user_info.username, settings
-        )
+        manifest = msgspec.convert(asked.object, PodManifest)
+        needs = needs_of(manifest, asked.namespace, asked.user_info.username, settings, pools)
         pod = asked.object or {}
         # A pod has no UID yet, and may have no name, so its claim's name is random.
         patch = jsonpatch.make_patch(pod, mutated(pod, needs, names.CLAIM_PREFIX + secrets.token_hex(10))).patch

@@ -15,6 +15,7 @@ from gresgate.lab.user import User
 from tests.support.tiers import require
 
 NEVER_READY = {"lab.gresgate.io/never-ready": "true"}
+OWNERS = {"jobs": "batch/v1", "deployments": "apps/v1", "daemonsets": "apps/v1", "statefulsets": "apps/v1"}
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def namespace(lab, name, labels={}, managed=True):  # noqa: B006
 def clear(lab):
     """Ends every pod, and checks that all that they held comes back."""
     api = lab.api
-    for collection, version in (("jobs", "batch/v1"), ("deployments", "apps/v1"), ("daemonsets", "apps/v1")):
+    for collection, version in OWNERS.items():
         for item in api.items(f"/apis/{version}/{collection}"):
             path = paths.namespaced(version, item["metadata"]["namespace"], collection)
             api.delete(paths.named(path, item["metadata"]["name"]), propagationPolicy="Background")

@@ -113,6 +113,8 @@ spec:
                     type: array
                     items:
                       type: string
+              leaving:
+                type: boolean
           status:
             description: Written by the node's agent.
             type: object

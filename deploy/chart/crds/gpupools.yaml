@@ -14,24 +14,40 @@ spec:
   - name: v1alpha1
     served: true
     storage: true
-    subresources: {}
+    subresources:
+      status: {}
     additionalPrinterColumns:
     - name: MIG
       type: string
       jsonPath: .spec.mig
+    - name: Provider
+      type: string
+      jsonPath: .spec.provision.provider
+    - name: Nodes
+      type: integer
+      jsonPath: .status.nodes
+    - name: GPUs
+      type: integer
+      jsonPath: .status.gpus
+    - name: Free slices
+      type: integer
+      jsonPath: .status.freeSlices
+    - name: Problem
+      type: string
+      jsonPath: .status.problem
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: A set of GPU nodes that gresgate looks after.
+        description: A set of GPU or TPU nodes that gresgate looks after.
         type: object
         properties:
           metadata:
             type: object
           spec:
             description: 'With `mig: Dynamic`, gresgate turns MIG on for the GPUs
-              of the selected nodes and carves them.'
+              of the pool''s nodes and carves them.'
             type: object
             properties:
               nodeSelector:
@@ -69,3 +85,147 @@ spec:
                 - Dynamic
                 - None
                 type: string
+              provision:
+                description: 'Creates cloud pools for the gated pods of these namespaces.
+                  Machines are tried in order. With provider None,
+
+                  the pods are released for the cluster''s own autoscaler.'
+                type: object
+                required:
+                - provider
+                - namespaces
+                - machines
+                - maxNodes
+                properties:
+                  provider:
+                    enum:
+                    - ClusterAPI
+                    - GKE
+                    - None
+                    type: string
+                  namespaces:
+                    type: array
+                    minItems: 1
+                    items:
+                      type: string
+                  machines:
+                    type: array
+                    minItems: 1
+                    items:
+                      description: One kind of node. Without `gpus` it is a TPU host,
+                        whose type follows from the accelerator.
+                      type: object
+                      properties:
+                        type:
+                          type: string
+                        accelerator:
+                          type: string
+                        gpus:
+                          type: integer
+                          minimum: 0
+                          maximum: 64
+                        topologies:
+                          type: array
+                          items:
+                            type: string
+                        spot:
+                          enum:
+                          - Allowed
+                          - Always
+                          - Never
+                          type: string
+                        reservations:
+                          type: array
+                          items:
+                            type: string
+                        zone:
+                          type: string
+                        placementPolicy:
+                          type: string
+                        labels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                  maxNodes:
+                    type: integer
+                    minimum: 0
+                  maxNodesPerNamespace:
+                    type: integer
+                    minimum: 0
+                  labels:
+                    type: object
+                    additionalProperties:
+                      type: string
+                  taints:
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - key
+                      - effect
+                      properties:
+                        key:
+                          type: string
+                        effect:
+                          enum:
+                          - NoExecute
+                          - NoSchedule
+                          - PreferNoSchedule
+                          type: string
+                        value:
+                          type: string
+                  secureBoot:
+                    type: boolean
+                  paused:
+                    type: boolean
+          status:
+            description: '`free` says how many slices of each profile could be carved
+              now, and `freeSlices` is the largest of those.'
+            type: object
+            properties:
+              nodes:
+                type: integer
+              gpus:
+                type: integer
+              freeSlices:
+                type: integer
+              free:
+                type: object
+                additionalProperties:
+                  type: integer
+              problem:
+                type: string
+              machines:
+                type: object
+                additionalProperties:
+                  description: The profiles that a kind of GPU offers.
+                  type: object
+                  required:
+                  - name
+                  properties:
+                    name:
+                      type: string
+                    profiles:
+                      type: array
+                      items:
+                        description: A kind of slice, as NVML describes it. Size and
+                          starts count memory slots.
+                        type: object
+                        required:
+                        - name
+                        - size
+                        - starts
+                        - limit
+                        properties:
+                          name:
+                            type: string
+                          size:
+                            type: integer
+                          starts:
+                            type: array
+                            items:
+                              type: integer
+                          limit:
+                            type: integer
+                          media:
+                            type: integer

@@ -16,6 +16,7 @@ data:
     status:
       host: 0.0.0.0
     mig: {{ toJson .Values.mig }}
+    pools: {{ toJson .Values.pools }}
     {{- with .Values.slurm }}
     slurm: {{ toJson . }}
     {{- end }}

@@ -1,12 +1,18 @@
 {{- $namespace := .Release.Namespace }}
-{{- range list "gresgate" "gresgate-agent" }}
+{{- $provisions := or .Values.pools.gke .Values.pools.clusterApi }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ . }}
+  name: gresgate
+  namespace: {{ $namespace }}
+  annotations: {{ toJson .Values.serviceAccountAnnotations }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gresgate-agent
   namespace: {{ $namespace }}
 ---
-{{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -15,9 +21,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch{{ if .Values.slurm }}, patch{{ end }}]}
-  - {apiGroups: [gresgate.io], resources: [gpupools], verbs: [list, watch]}
-  - {apiGroups: [gresgate.io], resources: [gpunodes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch{{ if or .Values.slurm $provisions }}, patch{{ end }}]}
+  - {apiGroups: [gresgate.io], resources: [gpupools], verbs: [get, list, watch]}
+  - {apiGroups: [gresgate.io], resources: [gpunodes, nodepoolclaims], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [gresgate.io], resources: [gpupools/status, nodepoolclaims/status], verbs: [patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [update]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
@@ -26,7 +33,7 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gresgate]
     verbs: [list, watch, patch]
-  {{- if .Values.slurm }}
+  {{- if or .Values.slurm $provisions }}
   {{- range $group, $resources := .Values.rbac.owners }}
   - {apiGroups: [{{ quote $group }}], resources: {{ toJson $resources }}, verbs: [get]}
   {{- end }}
@@ -85,3 +92,24 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gresgate}
 subjects:
   - {kind: ServiceAccount, namespace: {{ $namespace }}, name: gresgate}
+{{- with .Values.pools.clusterApi }}
+{{- if not .kubeconfig }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gresgate-machines
+  namespace: {{ quote .namespace }}
+rules:
+  - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, list, create, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gresgate-machines
+  namespace: {{ quote .namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gresgate-machines}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ $namespace }}, name: gresgate}
+{{- end }}
+{{- end }}

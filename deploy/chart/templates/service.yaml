@@ -4,6 +4,9 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 {{- end }}
+{{- $secrets := dict }}
+{{- with .Values.slurmSecret }}{{ $_ := set $secrets "slurm" . }}{{ end }}
+{{- with .Values.poolsSecret }}{{ $_ := set $secrets "pools" . }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -55,8 +58,8 @@ spec:
           {{- include "gresgate.confined" . | indent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/gresgate, readOnly: true}
-            {{- if .Values.slurmSecret }}
-            - {name: slurm, mountPath: /etc/gresgate-slurm, readOnly: true}
+            {{- range $part, $_ := $secrets }}
+            - {name: {{ $part }}, mountPath: /etc/gresgate-{{ $part }}, readOnly: true}
             {{- end }}
         # In the same pod, because the extender's protocol has no authentication and must stay on loopback.
         - name: scheduler
@@ -69,9 +72,9 @@ spec:
       volumes:
         - name: config
           configMap: {name: gresgate}
-        {{- with .Values.slurmSecret }}
-        - name: slurm
-          secret: {secretName: {{ quote . }}}
+        {{- range $part, $name := $secrets }}
+        - name: {{ $part }}
+          secret: {secretName: {{ quote $name }}}
         {{- end }}
 ---
 apiVersion: v1

@@ -35,8 +35,11 @@ webhooks:
           request.namespace in {{ toJson $everyPod }}
           || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
             [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked, asked.exists(name,
-              name.startsWith('nvidia.com/mig-')
-              || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && request.namespace in {{ toJson $tenants }}))))
+              name.startsWith('nvidia.com/mig-') || name == 'google.com/tpu'
+              || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && (request.namespace in {{ toJson $tenants }}
+                || object.metadata.?labels.orValue({}).exists(key, key in [
+                  'slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group', 'leaderworkerset.sigs.k8s.io/group-key',
+                  'batch.kubernetes.io/job-completion-index', 'training.kubeflow.org/replica-index']))))))
           || (request.namespace in {{ toJson $tenants }} && object.metadata.?labels.orValue({}).exists(key,
             key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group']))
           || object.spec.?schedulerName.orValue('') == 'gresgate'

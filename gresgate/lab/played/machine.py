@@ -16,7 +16,7 @@ from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import NotFound
 from gresgate.lab.api import Api
-from gresgate.lab.plan import NAMESPACE, POOL_LABEL, STATIC_PROFILE, STATIC_SLICES, Plan, PlannedNode
+from gresgate.lab.plan import NAMESPACE, STATIC_PROFILE, STATIC_SLICES, Plan, PlannedNode
 from gresgate.lab.played import host
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.kubelet import Kubelet
@@ -38,13 +38,20 @@ class Machine:
         self._pods = pods
         self._root = plan.runtime / "private" / node.name
         self._host = host.boot(self._root)
-        self._hardware = EmulatedGpus(node.name, MODELS[plan.shape.gpu_model], plan.shape.gpus)
+        self._count = plan.shape.gpus if node.count is None else node.count
+        self._hardware = EmulatedGpus(node.name, MODELS[plan.shape.gpu_model], self._count)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def join(self, api: Api) -> None:
         await self._kube.create(paths.NODES, self._manifest(), Json)
         api.write_kubeconfig(self._root / "kubeconfig", api.token_for(NAMESPACE, "gresgate-agent", self._node.name))
         await self.boot()
+
+    async def leave(self) -> None:
+        await self._end("kubelet")
+        await self._end("agent")
+        with suppress(NotFound):
+            await self._kube.send("DELETE", paths.named(paths.NODES, self._node.name))
 
     async def crash(self, noticed: bool = True) -> None:
         """A short outage passes without the node's ever being NotReady."""
@@ -119,14 +126,13 @@ class Machine:
     def _manifest(self) -> Json:
         labels = {"kubernetes.io/hostname": self._node.name, "kubernetes.io/os": "linux"}
         resources = {"cpu": str(CPUS), "memory": f"{MEBIBYTES}Mi", "pods": "250"}
-        if self._node.gpus == "carved":
-            labels[POOL_LABEL] = "dynamic"
-        elif self._node.gpus == "whole":
-            resources["nvidia.com/gpu"] = str(self._plan.shape.gpus)
-        else:
+        if self._node.gpus == "whole":
+            resources[self._node.resource] = str(self._count)
+        elif self._node.gpus == "static":
             resources[names.MIG_PREFIX + STATIC_PROFILE] = str(STATIC_SLICES)
         return {
-            "metadata": {"name": self._node.name, "labels": labels},
+            "metadata": {"name": self._node.name, "labels": labels | self._node.labels},
+            "spec": {"taints": self._node.taints},
             "status": {"capacity": resources, "allocatable": resources, "addresses": [_LOOPBACK]},
         }
 

@@ -88,6 +88,8 @@ class SimSlurm:
                 return faulty
             try:
                 result = await answer(request, user)
+            except ConnectionError:
+                return web.Response(status=400)  # the client died in the middle of its request
             except Rejected as error:
                 return _failure(404 if error.number == 2017 else 500, error.number, str(error))
             if self._fault == "lost-submit-reply" and answer == self._submit:

@@ -1,13 +1,18 @@
 """Gives each node of a GpuPool its GpuNode, whichever came first, and removes the GpuNode once it is empty."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
+
+from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.slurm_map import SlurmMap
 from gresgate.cluster.work import Work
 from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
-from gresgate.core.gpu_pool import pool_of
+from gresgate.core.gpu_pool import GpuPool
 from gresgate.core.node import Node
+from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 
@@ -23,7 +28,9 @@ class NodeRecords:
         with ExitStack() as watches:
             watches.enter_context(snapshot.nodes.watching(self._on_one))
             watches.enter_context(snapshot.gpu_nodes.watching(self._on_one))
-            watches.enter_context(snapshot.pools.watching(self._on_all))
+            watches.enter_context(snapshot.pools.watching(self._on_pool))
+            watches.enter_context(snapshot.claims.watching(self._on_claim))
+            watches.enter_context(snapshot.pods.watching(self._on_pod))
             if self._slurm_map:
                 watches.enter_context(self._slurm_map.listeners.adding(self._on_all))
             await self._work.run()
@@ -31,24 +38,38 @@ class NodeRecords:
     def _on_one(self, latest: Node | GpuNode, *_: object) -> None:
         self._work.add(latest.key)
 
-    def _on_all(self, *_: object) -> None:
+    def _on_all(self) -> None:
         self._work.add_all(node.name for node in self._cluster.snapshot.nodes)
+
+    def _on_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
+        if not (old and new) or old.spec != pool.spec:
+            self._on_all()
+
+    def _on_claim(self, claim: NodePoolClaim, *_: object) -> None:
+        self._work.add_all(node.name for node in self._cluster.snapshot.nodes_of_pool[claim.key])
+
+    def _on_pod(self, pod: Pod, *_: object) -> None:
+        if (record := self._cluster.snapshot.gpu_nodes.get(pod.node)) and record.spec.leaving:
+            self._work.add(pod.node)
 
     async def _reconcile(self, name: str) -> None:
         snapshot, ledger = self._cluster.snapshot, self._cluster.ledger
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
-        pool = node and pool_of(node, snapshot.pools)
-        wanted = (
-            GpuNodeSpec(pool.key, pool.spec.mig == "Dynamic", self._in_slurm(name, record)) if pool else GpuNodeSpec()
-        )
+        pool = next(iter(snapshot.pools_of(node)), None) if node else None
+        claim = snapshot.claims.get(node.provisioned) if node else None
+        # The swap that stops the carving also defeats a bind that has yet to allot, before the node is deleted.
+        carve = pool is not None and pool.spec.mig == "Dynamic" and not (claim and claim.retiring)
+        wanted = GpuNodeSpec(pool.key, carve, self._in_slurm(name, record)) if pool else GpuNodeSpec()
+        if record and record.spec.pool != wanted.pool and not _is_empty(record, node, snapshot.pods_on[name]):
+            wanted = replace(wanted, pool=record.spec.pool, leaving=True)
         if record is None:
             if pool:
                 await ledger.open(name, wanted)
-        elif pool is None and _is_empty(record, node):
+        elif pool is None and not wanted.leaving and _is_empty(record, node, ()):
             await ledger.close(record)
-        elif GpuNodeSpec(record.spec.pool, record.spec.carve, record.spec.in_slurm) != wanted:
-            await ledger.swap(record, pool=wanted.pool, carve=wanted.carve, in_slurm=wanted.in_slurm)
-        if node and wanted.carve:
+        elif replace(record.spec, allocations=(), reservation=None) != wanted:
+            await ledger.swap(record, pool=wanted.pool, carve=carve, in_slurm=wanted.in_slurm, leaving=wanted.leaving)
+        if node and carve:
             await self._remove_stale_resources(node)
 
     def _in_slurm(self, name: str, record: GpuNode | None) -> bool | None:
@@ -68,6 +89,7 @@ class NodeRecords:
             await self._cluster.kube.patch(paths.named(paths.NODES, node.name) + "/status", patch, Json)
 
 
-def _is_empty(record: GpuNode, node: Node | None) -> bool:
+def _is_empty(record: GpuNode, node: Node | None, pods: Iterable[Pod]) -> bool:
     """The last report of a node that no longer exists will never be corrected."""
-    return not record.spec.allocations and (node is None or not any(piece.pod_uid for piece in record.status.slices))
+    reported = node is not None and any(piece.pod_uid for piece in record.status.slices)
+    return not (record.spec.allocations or reported) and all(pod.finished for pod in pods)

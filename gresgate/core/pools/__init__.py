@@ -1,0 +1,1 @@
+"""Cloud pools: what an admin allows, what a workload needs, and what to do about the difference."""

@@ -1,0 +1,101 @@
+"""The pools that would serve a pod, within what an admin allows, in the admin's order."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gresgate.core import names
+from gresgate.core.errors import Invalid
+from gresgate.core.pod import Pod
+from gresgate.core.pools.prospects import prospect
+from gresgate.core.pools.provision import Machine, NodeTaint, Provision
+from gresgate.core.pools.shapes import Devices, PoolShape
+from gresgate.core.pools.tpus import tpu_slice
+
+# GKE acts on these when a pool's nodes bear them.
+_HINTS = ("cloud.google.com/gke-tpu-ici-resiliency", "cloud.google.com/gke-location-hint")
+
+
+def atomic_shapes(pod: Pod, width: int, provision: Provision) -> tuple[PoolShape, ...]:
+    """`width` is how many such pods run together. Raises Invalid, with what rules each machine out."""
+    shapes, refusals = [], []
+    for machine in provision.machines:
+        if bool(machine.gpus) == bool(pod.demand.gpus):
+            try:
+                shapes.append(_atomic_shape(pod, width, machine, provision))
+            except Invalid as error:
+                refusals.append(f"{machine.type or machine.accelerator} {error}")
+    if not shapes:
+        raise Invalid("; ".join(dict.fromkeys(refusals)))
+    return tuple(shapes)
+
+
+def shared_shapes(provision: Provision) -> tuple[PoolShape, ...]:
+    """Pods share these nodes, so no pod shapes them. Its selectors only choose among them."""
+    return tuple(
+        _shape("MIG", machine, provision, machine.spot == "Always", next(iter(machine.reservations), ""))
+        for machine in provision.machines
+        if machine.gpus and machine.type
+    )
+
+
+def _atomic_shape(pod: Pod, width: int, machine: Machine, provision: Provision) -> PoolShape:
+    own_pool = {key: value for key, value in pod.rules.selector if key in names.POOL_LABELS.values()}
+    selector = dict(pod.rules.selector)
+    spot = machine.spot == "Always" or (machine.spot == "Allowed" and selector.get(names.SPOT) == "true")
+    shape = _shape("GPU" if machine.gpus else "TPU", machine, provision, spot, _reservation(selector, machine))
+    if not machine.gpus:
+        shape = _as_tpu_slice(shape, selector, pod.demand.tpus, width, machine)
+    elif pod.demand.gpus > machine.gpus:
+        raise Invalid(f"has only {machine.gpus} GPUs")
+    else:
+        shape = replace(shape, nodes=math.ceil(width / (machine.gpus // pod.demand.gpus)))
+    if not shape.machine_type:
+        raise Invalid("needs a machine type in the GpuPool")
+    node = prospect(replace(shape, labels=shape.labels | own_pool), provision.provider)
+    if not pod.rules.select(node):
+        lacking = [f"{key}={value}" for key, value in selector.items() if node.labels.get(key) != value]
+        raise Invalid(f"lacks {', '.join(lacking)}" if lacking else "does not match the pod's node affinity")
+    return shape
+
+
+def _as_tpu_slice(shape: PoolShape, selector: Mapping[str, str], chips: int, width: int, machine: Machine) -> PoolShape:
+    asked = tpu_slice(selector, chips)
+    if asked.accelerator != machine.accelerator:
+        raise Invalid(f"is not {asked.accelerator}")
+    if machine.topologies and asked.topology not in machine.topologies:
+        raise Invalid(f"is allowed only as {', '.join(machine.topologies)}")
+    return replace(
+        shape,
+        machine_type=machine.type or asked.machine_type,
+        per_node=chips,
+        nodes=asked.hosts if asked.hosts > 1 else width,
+        topology=asked.topology,
+        multi_host=asked.hosts > 1,
+        labels=shape.labels | {key: selector[key] for key in _HINTS if key in selector},
+    )
+
+
+def _reservation(selector: Mapping[str, str], machine: Machine) -> str:
+    asked = "/".join(filter(None, (selector.get(names.RESERVATION_PROJECT), selector.get(names.RESERVATION))))
+    if asked and asked not in machine.reservations:
+        raise Invalid(f"may not use reservation {asked}")
+    return asked
+
+
+def _shape(devices: Devices, machine: Machine, provision: Provision, spot: bool, reservation: str) -> PoolShape:
+    spot_taint = [NodeTaint(names.SPOT, "NoSchedule", "true")] if spot and provision.provider == "GKE" else []
+    return PoolShape(
+        devices,
+        machine.type,
+        machine.accelerator,
+        per_node=machine.gpus,
+        spot=spot,
+        reservation=reservation,
+        zone=machine.zone,
+        labels=provision.labels | machine.labels,
+        taints=tuple(sorted({*provision.taints, *spot_taint})),
+        placement_policy=machine.placement_policy,
+        secure_boot=provision.secure_boot,
+    )

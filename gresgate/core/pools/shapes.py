@@ -1,0 +1,76 @@
+"""Everything that a cloud needs to know to create a pool, and the hash by which a change is noticed."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from gresgate.core.pools.provision import NodeTaint
+from gresgate.core.records import Record
+
+Devices = Literal["TPU", "GPU", "MIG"]
+
+# Any change to what is hashed, or how, needs a new version. Pools that bear another version are never replaced.
+HASH_VERSION = "1"
+
+
+class PoolShape(Record, frozen=True):
+    """A pool of TPUs or whole GPUs is atomic, and one workload's. A pool for MIG is one node that pods share."""
+
+    devices: Devices
+    machine_type: str
+    accelerator: str = ""
+    per_node: int = 1
+    nodes: int = 1
+    topology: str = ""
+    multi_host: bool = False
+    spot: bool = False
+    reservation: str = ""
+    zone: str = ""
+    labels: dict[str, str] = {}
+    taints: tuple[NodeTaint, ...] = ()
+    placement_policy: str = ""
+    secure_boot: bool = True
+
+    @property
+    def hash(self) -> str:
+        digest = hashlib.sha256(msgspec.json.encode(self._hashed(), order="sorted")).hexdigest()
+        return f"{HASH_VERSION}-{digest[:20]}"
+
+    @property
+    def machine(self) -> str:
+        return "/".join(filter(None, (self.machine_type, self.accelerator)))
+
+    def differences(self, wanted: "PoolShape") -> str:
+        old, new = self._hashed(), wanted._hashed()
+        return ", ".join(f"{name} {_spell(old[name])} -> {_spell(new[name])}" for name in old if old[name] != new[name])
+
+    def __str__(self) -> str:
+        details = ", ".join(filter(None, (self.topology, "spot" if self.spot else "", self.zone)))
+        return f"{self.nodes} x {self.machine_type}" + (f" ({details})" if details else "")
+
+    def _hashed(self) -> dict[str, object]:
+        return {
+            "devices": self.devices,
+            "machineType": self.machine_type,
+            "accelerator": self.accelerator,
+            "perNode": self.per_node,
+            "nodes": self.nodes,
+            "topology": self.topology,
+            "spot": self.spot,
+            "reservation": self.reservation,
+            "zone": self.zone,
+            "labels": self.labels,
+            "taints": [f"{taint.key}={taint.value}:{taint.effect}" for taint in sorted(self.taints)],
+        }
+
+
+def has_drifted(stored_hash: str, wanted: Iterable[PoolShape]) -> bool:
+    """Any of the wanted shapes will do, so a pool that fell back to a later choice stays."""
+    hashes = {shape.hash for shape in wanted}
+    return bool(hashes) and stored_hash.startswith(f"{HASH_VERSION}-") and stored_hash not in hashes
+
+
+def _spell(value: object) -> str:
+    return msgspec.json.encode(value, order="sorted").decode()

@@ -1,0 +1,1 @@
+"""The clouds that pools are made in."""

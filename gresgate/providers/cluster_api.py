@@ -1,0 +1,103 @@
+"""Cluster API's MachineDeployments. A machine's type is the name of its infrastructure template."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from gresgate.config import ClusterApiSettings
+from gresgate.core import names
+from gresgate.core.pools.cloud import CloudPool, CloudState, Operation, PoolTags
+from gresgate.core.pools.shapes import PoolShape
+from gresgate.core.records import Condition, Record, Resource
+from gresgate.kube import paths
+from gresgate.kube.client import Json, Kube
+from gresgate.kube.errors import Conflict, Denied, KubeError, NotFound
+from gresgate.providers.api import CloudError, Rejected, as_labels, tags_in
+
+API_VERSION = "cluster.x-k8s.io/v1beta2"
+_CLUSTER = "cluster.x-k8s.io/cluster-name"
+_STATES = {
+    "": CloudState.CREATING,
+    "ScalingUp": CloudState.CREATING,
+    "ScalingDown": CloudState.RUNNING,
+    "Running": CloudState.RUNNING,
+    "Failed": CloudState.FAILED,
+}
+
+
+class _Status(Record, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+
+
+class _Deployment(Resource, frozen=True):
+    status: _Status = _Status()
+
+
+class ClusterApi:
+    def __init__(self, kube: Kube, settings: ClusterApiSettings) -> None:
+        self._kube = kube
+        self._settings = settings
+        self._path = paths.namespaced(API_VERSION, settings.namespace, "machinedeployments")
+
+    async def pools(self) -> list[CloudPool]:
+        with _translating():
+            found = await self._kube.all(self._path, _Deployment, labelSelector=f"{_CLUSTER}={self._settings.cluster}")
+        return [_pool(deployment) for deployment in found]
+
+    async def pool(self, name: str) -> CloudPool | None:
+        with _translating():
+            found = await self._kube.find(paths.named(self._path, name), _Deployment)
+        return _pool(found) if found else None
+
+    async def create(self, name: str, shape: PoolShape, tags: PoolTags) -> str:
+        with _translating(), suppress(Conflict):
+            await self._kube.send("POST", self._path, self._deployment(name, shape, tags))
+        return ""
+
+    async def operation(self, name: str) -> Operation:
+        return Operation(done=True)
+
+    async def delete(self, pool: CloudPool) -> None:
+        with _translating(), suppress(NotFound, Conflict):  # another UID means that this one has gone
+            await self._kube.delete(paths.named(self._path, pool.name), uid=pool.uid)
+
+    def _deployment(self, name: str, shape: PoolShape, tags: PoolTags) -> Json:
+        settings = self._settings
+        selector = {_CLUSTER: settings.cluster, names.POOL_LABELS["ClusterAPI"]: name}
+        machine = {
+            "clusterName": settings.cluster,
+            "version": settings.version,
+            "bootstrap": {"configRef": settings.bootstrap.model_dump(by_alias=True)},
+            "infrastructureRef": {**settings.infrastructure.model_dump(by_alias=True), "name": shape.machine_type},
+            "failureDomain": shape.zone,
+            "taints": [msgspec.to_builtins(taint) | {"propagation": "Always"} for taint in shape.taints],
+        }
+        template = {"metadata": {"labels": shape.labels | selector}, "spec": {k: v for k, v in machine.items() if v}}
+        return {
+            "apiVersion": API_VERSION,
+            "kind": "MachineDeployment",
+            "metadata": {"name": name, "labels": {_CLUSTER: settings.cluster, **as_labels(tags)}},
+            "spec": {
+                "clusterName": settings.cluster,
+                "replicas": shape.nodes,
+                "selector": {"matchLabels": selector},
+                "template": template,
+            },
+        }
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except KubeError as error:
+        raise (Rejected if isinstance(error, Denied) else CloudError)(str(error)) from None
+
+
+def _pool(deployment: _Deployment) -> CloudPool:
+    metadata, status = deployment.metadata, deployment.status
+    state = CloudState.STOPPING if metadata.deletion_timestamp else _STATES.get(status.phase, CloudState.UNCLEAR)
+    problem = "; ".join(c.message for c in status.conditions if (c.type, c.status) == ("Available", "False"))
+    return CloudPool(metadata.name, state, tags_in(metadata.labels), problem, metadata.uid)

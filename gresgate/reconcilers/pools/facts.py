@@ -1,0 +1,115 @@
+"""Gathers what is known of one cloud pool: from the caches, or afresh for a step towards its deletion."""
+
+from collections.abc import Sequence
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.owners import Owners
+from gresgate.config import Settings
+from gresgate.core import names
+from gresgate.core.gpu_node import GpuNode, GpuState
+from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.manifest import PodManifest
+from gresgate.core.node import Node, NodeManifest
+from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import NodePoolClaim, Phase
+from gresgate.core.pools.lifecycle import Facts, Owner
+from gresgate.core.pools.naming import has_finished
+from gresgate.core.pools.shapes import PoolShape
+from gresgate.kube import paths
+from gresgate.kube.errors import Denied, NotServed
+from gresgate.providers.api import Provider
+
+
+class PoolFacts:
+    """A read that fails raises, and so nothing is decided."""
+
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        self._kube = cluster.kube
+        self._snapshot = cluster.snapshot
+        self._settings = settings
+        self._owners = Owners(cluster.kube)
+
+    async def cached(self, claim: NodePoolClaim, provider: Provider, awaited: bool) -> Facts:
+        # The operation comes first: once it is done, the pool's absence means something.
+        operation = await provider.operation(claim.status.operation) if claim.status.operation else None
+        cloud, snapshot = await provider.pool(claim.key), self._snapshot
+        nodes, pool = snapshot.nodes_of_pool[claim.key], snapshot.pools.get(claim.spec.gpu_pool)
+        facts = Facts(
+            claim,
+            cloud,
+            snapshot.now(),
+            foreign=cloud is not None and cloud.tags.installation != self._settings.installation,
+            operation=operation,
+            awaited=awaited or any(map(_waits_for_it, snapshot.pods_of_pool[claim.key])),
+            busy=any(not pod.finished for node in nodes for pod in snapshot.pods_on[node.name]),
+            may_create=pool is not None and pool.spec.provision is not None and not pool.spec.provision.paused,
+        )
+        facts = _with_nodes(facts, nodes, [snapshot.gpu_nodes.get(node.name) for node in nodes])
+        return facts if facts.awaited or facts.busy else facts._replace(owner=await self._owner(claim))
+
+    async def confirmed(self, facts: Facts) -> Facts:
+        """Pods are read last, for by then the nodes were seen closed. Other schedulers' pods count too."""
+        claim, kube = facts.claim, self._kube
+        label = names.POOL_LABELS[claim.spec.provider]
+        nodes = [Node.of(n) for n in await kube.all(paths.NODES, NodeManifest, labelSelector=f"{label}={claim.key}")]
+        records = [await kube.find(paths.named(paths.GPU_NODES, node.name), GpuNode) for node in nodes]
+        labelled = await kube.all(paths.PODS, PodManifest, labelSelector=f"{names.POOL}={claim.key}")
+        facts = facts._replace(awaited=facts.awaited or any(_waits_for_it(Pod.of(pod)) for pod in labelled))
+        for node in nodes if facts.cloud else ():
+            if any(
+                map(_uses_its_node, await kube.all(paths.PODS, PodManifest, fieldSelector=f"spec.nodeName={node.name}"))
+            ):
+                facts = facts._replace(busy=True)
+                break
+        return _with_nodes(facts, nodes, records)
+
+    def may_delete(self, claim: NodePoolClaim) -> bool:
+        """A pool that the cloud has been asked to delete keeps its place in the budget."""
+        deleting = sum(other.status.phase is Phase.DELETING for other in self._snapshot.claims)
+        return claim.status.phase is Phase.DELETING or deleting < self._settings.pools.deletions_at_once
+
+    async def _owner(self, claim: NodePoolClaim) -> Owner:
+        if (link := claim.spec.owner) is None:
+            return Owner.ENDED
+        if link.kind == "GpuPool":
+            pool = await self._kube.find(paths.named(paths.GPU_POOLS, link.name), GpuPool)
+            return Owner.ALIVE if pool else Owner.ENDED
+        try:
+            owner = await self._owners.read(link, claim.spec.namespace)
+        except (Denied, NotServed):
+            return Owner.UNKNOWN
+        if owner and owner["metadata"]["uid"] != link.uid:
+            return Owner.REPLACED
+        return Owner.ALIVE if owner and not has_finished(owner) else Owner.ENDED
+
+
+def _with_nodes(facts: Facts, nodes: Sequence[Node], records: Sequence[GpuNode | None]) -> Facts:
+    pairs = list(zip(nodes, records, strict=True))
+    return facts._replace(
+        busy=facts.busy or any(record and record.spec.allocations for record in records),
+        protected=facts.claim.protected or any(node.protected for node in nodes),
+        nodes=len(nodes),
+        ready_nodes=sum(_has_its_devices(node, record, facts.claim.shape) for node, record in pairs),
+        open_nodes=sum(not node.cordoned or bool(record and record.spec.carve) for node, record in pairs),
+        cordoned_by_us=sum(node.cordoned_by_us for node in nodes),
+    )
+
+
+def _has_its_devices(node: Node, record: GpuNode | None, shape: PoolShape | None) -> bool:
+    if shape is None or not node.ready:
+        return node.ready
+    if shape.devices == "MIG":
+        status = record.status if record else None
+        return bool(
+            status and not status.problem and sum(g.state is GpuState.READY for g in status.gpus) >= shape.per_node
+        )
+    return (node.tpus if shape.devices == "TPU" else node.whole_gpus) >= shape.per_node
+
+
+def _waits_for_it(pod: Pod) -> bool:
+    return pod.awaits_pool and (pod.gated or pod.steered)
+
+
+def _uses_its_node(pod: PodManifest) -> bool:
+    owner = pod.metadata.controller
+    return pod.status.phase not in ("Succeeded", "Failed") and not (owner and owner.kind in ("DaemonSet", "Node"))

@@ -1,0 +1,130 @@
+"""Takes each NodePoolClaim one step further. Nothing else in gresgate creates or deletes a cloud pool."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.config import Settings
+from gresgate.core import names
+from gresgate.core.gpu_node import GpuNode
+from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.node import Node
+from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import NodePoolClaim, Phase
+from gresgate.core.pools.cloud import PoolTags
+from gresgate.core.pools.lifecycle import Action, Facts, after_refusal, next_step
+from gresgate.core.pools.provision import ProviderName
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.kube import paths
+from gresgate.kube.client import Json
+from gresgate.providers.api import Busy, CloudError, Provider, Rejected
+from gresgate.reconcilers.pools.facts import PoolFacts
+from gresgate.reconcilers.pools.shared import SharedPools
+
+
+class PoolLifecycle:
+    def __init__(
+        self, cluster: Cluster, providers: Mapping[ProviderName, Provider], shared: SharedPools, settings: Settings
+    ) -> None:
+        self._cluster = cluster
+        self._snapshot = cluster.snapshot
+        self._providers = providers
+        self._shared = shared
+        self._settings = settings
+        self._facts = PoolFacts(cluster, settings)
+        self._work = Work("pools", self._reconcile, workers=4)
+
+    async def run(self) -> None:
+        with (
+            self._snapshot.claims.watching(lambda claim, *_: self._work.add(claim.key)),
+            self._snapshot.pools.watching(self._on_gpu_pool),
+            self._snapshot.nodes.watching(self._on_node),
+            self._snapshot.gpu_nodes.watching(self._on_record),
+            self._snapshot.pods.watching(self._on_pod),
+            self._shared.listeners.adding(self._work.add),
+        ):
+            await self._work.run()
+
+    def _on_gpu_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
+        if not (old and new) or old.spec != pool.spec:
+            self._work.add_all(claim.key for claim in self._snapshot.claims if claim.spec.gpu_pool == pool.key)
+
+    def _on_node(self, node: Node, *_: object) -> None:
+        if node.provisioned:
+            self._work.add(node.provisioned)
+
+    def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
+        def gist(r: GpuNode) -> object:
+            return r.spec.carve, bool(r.spec.allocations), r.status.gpus, r.status.problem
+
+        if (old is None or gist(old) != gist(record)) and (node := self._snapshot.nodes.get(record.key)):
+            self._on_node(node)
+
+    def _on_pod(self, pod: Pod, old: Pod | None, new: Pod | None) -> None:
+        if pod.pool and not (old and new and (old.pool, old.finished) == (pod.pool, pod.finished)):
+            self._work.add(pod.pool)
+
+    async def _reconcile(self, name: str) -> float | None:
+        claim, awaited, timing = self._snapshot.claims.get(name), self._shared.awaited, self._settings.pools
+        provider = self._providers.get(claim.spec.provider) if claim else None
+        if claim is None or provider is None or (claim.shared and awaited is None):
+            return None
+        try:
+            facts = await self._facts.cached(claim, provider, name in (awaited or ()))
+        except CloudError as error:
+            await self._say_that_the_cloud_fails(claim, error)
+            raise
+        if next_step(facts, timing).destroys:
+            facts = await self._facts.confirmed(facts)
+        async with self._cluster.claims.counting:
+            step = next_step(facts._replace(may_delete=self._facts.may_delete(claim)), timing)
+            claim = await self._cluster.claims.report(claim, step.status)
+        with suppress(Busy):
+            await self._act(step.action, facts._replace(claim=claim), provider)
+        settled = claim.status.phase is Phase.READY and claim.status.unneeded_since is None
+        return timing.sweep_seconds if settled else timing.poll_seconds
+
+    async def _act(self, action: Action, facts: Facts, provider: Provider) -> None:
+        claim, claims = facts.claim, self._cluster.claims
+        match action:
+            case Action.CREATE:
+                await self._create(claim, provider)
+            case Action.CORDON | Action.UNCORDON:
+                for node in self._snapshot.nodes_of_pool[claim.key]:
+                    await self._set_cordon(node, action is Action.CORDON)
+            case Action.DELETE if facts.cloud and await claims.read(claim.key) == claim:
+                await provider.delete(facts.cloud)
+            case Action.CLOSE:
+                await claims.close(claim)
+                await claims.tell(
+                    claim, Verdict(Reason.POOL_DELETED, "The cloud has no such pool, and no pod needs it")
+                )
+
+    async def _create(self, claim: NodePoolClaim, provider: Provider) -> None:
+        status = claim.status
+        if status.launched is None:
+            return
+        tags = PoolTags(self._settings.installation, claim.spec.gpu_pool, status.hash)
+        try:
+            status = replace(status, operation=await provider.create(claim.key, status.launched, tags))
+        except Rejected as error:
+            status = after_refusal(status, str(error), self._snapshot.now())
+        await self._cluster.claims.report(claim, status)
+
+    async def _set_cordon(self, node: Node, wanted: bool) -> None:
+        """Somebody else's cordon is neither taken over nor lifted."""
+        if not node.cordoned if wanted else node.cordoned_by_us:
+            metadata = {
+                "resourceVersion": str(node.version),
+                "annotations": {names.CORDONED: "true" if wanted else None},
+            }
+            patch = {"metadata": metadata, "spec": {"unschedulable": wanted}}
+            await self._cluster.kube.patch(paths.named(paths.NODES, node.name), patch, Json)
+
+    async def _say_that_the_cloud_fails(self, claim: NodePoolClaim, error: CloudError) -> None:
+        if claim.status.phase is Phase.PENDING and claim.status.reason != Reason.POOL_FAILED:
+            status = replace(claim.status, reason=Reason.POOL_FAILED, message=f"The cloud cannot be asked: {error}")
+            await self._cluster.claims.report(claim, status)

@@ -1,0 +1,74 @@
+"""Keeps each GpuPool's status up to date, at a pace that a burst of pods does not quicken."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.core.geometry import Layout
+from gresgate.core.gpu_pool import GpuPool, GpuPoolStatus
+from gresgate.core.inventory import Inventory
+from gresgate.core.node import Node
+from gresgate.core.pools.limits import why_unusable
+from gresgate.core.pools.totals import free_slices, overlaps
+from gresgate.kube import paths
+from gresgate.reconcilers.pools.shared import reported_models
+
+_PACE_SECONDS = 2
+
+
+class PoolTotals:
+    def __init__(self, cluster: Cluster, inventory: Inventory, providers: Collection[str]) -> None:
+        self._kube = cluster.kube
+        self._snapshot = cluster.snapshot
+        self._inventory = inventory
+        self._providers = providers
+        self._contests: dict[str, tuple[str, ...]] = {}
+        self._work: Work[None] = Work("pool-totals", self._reconcile, workers=1)
+
+    async def run(self) -> None:
+        with (
+            self._snapshot.nodes.watching(self._on_node),
+            self._snapshot.pools.watching(self._on_pool),
+            self._snapshot.gpu_nodes.watching(lambda *_: self._work.add(None)),
+        ):
+            await self._work.run()
+
+    def _on_node(self, node: Node, _old: Node | None, new: Node | None) -> None:
+        self._work.add(None)
+        self._contests.pop(node.name, None)
+        if new and len(pools := self._snapshot.pools_of(node)) > 1:
+            self._contests[node.name] = tuple(pool.key for pool in pools)
+
+    def _on_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
+        self._work.add(None)
+        if not (old and new) or old.spec != pool.spec:
+            for node in self._snapshot.nodes:
+                self._on_node(node, node, node)
+
+    async def _reconcile(self, _: None) -> None:
+        for pool in self._snapshot.pools:
+            if (status := self._status_of(pool)) != pool.status:
+                path = paths.named(paths.GPU_POOLS, pool.key)
+                self._snapshot.pools.absorb(await self._kube.swap(path, pool.version, "status", status, GpuPool))
+        await asyncio.sleep(_PACE_SECONDS)
+
+    def _status_of(self, pool: GpuPool) -> GpuPoolStatus:
+        rooms = [room for room in self._inventory.rooms.values() if room.record.spec.pool == pool.key]
+        layouts: Counter[Layout] = Counter(
+            gpu for room in rooms if not room.node.cordoned for gpu in room.gpus.values()
+        )
+        free, provision = free_slices(layouts), pool.spec.provision
+        problems = (
+            overlaps(pool.key, self._contests.values()),
+            why_unusable(pool.key, provision, self._providers) if provision else "",
+        )
+        return GpuPoolStatus(
+            nodes=len(rooms),
+            gpus=sum(len(room.record.status.gpus) or room.node.whole_gpus for room in rooms),
+            free_slices=max(free.values(), default=0),
+            free=free,
+            problem="; ".join(filter(None, problems)),
+            machines=reported_models(self._snapshot, pool),
+        )

@@ -1,0 +1,39 @@
+"""Finds our pools in the cloud's own list, and gives a claim to each that has none.
+
+That is all that it does. The pool is then collected like any other, with the same checks.
+"""
+
+from collections.abc import Mapping
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.config import Settings
+from gresgate.core import names
+from gresgate.core.pools.claim import ClaimSpec
+from gresgate.core.pools.cloud import CloudState
+from gresgate.core.pools.provision import ProviderName
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.providers.api import Provider
+
+
+class Zombies:
+    def __init__(self, cluster: Cluster, providers: Mapping[ProviderName, Provider], settings: Settings) -> None:
+        self._cluster = cluster
+        self._providers = providers
+        self._settings = settings
+        self._work = Work("zombies", self._sweep, workers=1)
+
+    async def run(self) -> None:
+        self._work.add_all(self._providers)
+        await self._work.run()
+
+    async def _sweep(self, provider: ProviderName) -> float:
+        claims = self._cluster.claims
+        for pool in await self._providers[provider].pools():
+            ours = pool.tags.installation == self._settings.installation and pool.name.startswith(names.POOL_PREFIX)
+            if ours and pool.state is not CloudState.STOPPING and not self._cluster.snapshot.claims.get(pool.name):
+                claim = await claims.open(pool.name, ClaimSpec(provider, pool.tags.gpu_pool))
+                await claims.tell(
+                    claim, Verdict(Reason.POOL_FOUND, "The cloud has this pool of ours, which had no claim")
+                )
+        return self._settings.pools.sweep_seconds
