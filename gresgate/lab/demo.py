@@ -55,9 +55,8 @@ class _Tour:
     def give(self) -> None:
         real = self._lab.plan.shape.slurm == "real"
         slurm = f"real {self._lab.real_slurm.command('sinfo', '-V').strip()}" if real else "simulated Slurm"
-        self._console.print(
-            f"\nReal Kubernetes {self._lab.api.get('/version')['gitVersion']}, {slurm}, emulated H100s, a stand-in for GKE."
-        )
+        kubernetes = self._lab.api.get("/version")["gitVersion"]
+        self._console.print(f"\nReal Kubernetes {kubernetes}, {slurm}, emulated H100s, a stand-in for GKE.")
         steps = {
             "Slices are carved on demand, and packed": self._pack,
             "A pod that does not fit waits, says why, and starts when room frees": self._wait_for_room,

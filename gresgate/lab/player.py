@@ -1,4 +1,4 @@
-"""The one process that plays every node, the cloud, and Slurm when it is simulated. It is controlled through a socket."""
+"""The one process that plays every node, the cloud, and a simulated Slurm. It is controlled through a socket."""
 
 import asyncio
 import logging
