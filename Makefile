@@ -17,6 +17,7 @@ lint: .venv/dev
 
 crds: .venv/dev
 	$(BIN)/python -m gresgate.kube.crds deploy/chart/crds
+	$(BIN)/python -m gresgate.lab.chart_schema > deploy/chart/values.schema.json
 
 # Named for the extra that has been installed.
 .venv/lab .venv/dev: pyproject.toml

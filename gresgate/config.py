@@ -11,6 +11,7 @@ import yaml
 from pydantic import AfterValidator, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
+from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.profiles import parse_profile
@@ -32,8 +33,17 @@ class WebhookSettings(Section):
     server_names: tuple[str, ...] = Field(("127.0.0.1",), min_length=1)
     secret: str = "gresgate-tls"
     configuration: str = "gresgate"
+    authority_seconds: Seconds = 3650 * 86400
+    certificate_seconds: Seconds = 90 * 86400
+    overlap_seconds: Seconds = 600
     # Schedulers that only tune the stock one, and lose nothing essential when ours takes their pods.
     replaceable_schedulers: tuple[str, ...] = ("default-scheduler", "*-user-scheduler")
+
+    @model_validator(mode="after")
+    def _can_overlap(self) -> Self:
+        if not 4 * self.overlap_seconds <= self.certificate_seconds <= self.authority_seconds <= 100 * 365 * 86400:
+            raise Invalid("certificateSeconds must lie between four overlaps and authoritySeconds, at most a century")
+        return self
 
 
 class ExtenderSettings(Section):
@@ -139,8 +149,9 @@ class PoolSettings(PoolTiming):
 
 
 class Settings(Section):
-    installation: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
-    namespace: str = "gresgate-system"
+    installation: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+    namespace: str = names.NAMESPACE
+    observe_only: bool = False
     kubeconfig: FilePath | None = None
     webhook: WebhookSettings = WebhookSettings()
     extender: ExtenderSettings = ExtenderSettings()

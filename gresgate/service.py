@@ -12,6 +12,9 @@ from fastapi import APIRouter, FastAPI
 from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.lease import Lease
+from gresgate.cluster.observing import ObservingKube, observing
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.cluster.supervisor import Supervisor
 from gresgate.cluster.work import run_all
 from gresgate.config import PoolSettings, Settings, SlurmSettings
 from gresgate.core.errors import Invalid
@@ -36,25 +39,29 @@ _DRAIN_SECONDS = 5
 async def serve(settings: Settings, identity: str) -> None:
     """Runs until cancelled, and then lets requests finish and hands the lease over."""
     async with AsyncExitStack() as stack:
-        kube = await stack.enter_async_context(Kube(settings.kubeconfig))
+        kube = watched = await stack.enter_async_context(Kube(settings.kubeconfig))
         slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
         providers = await _providers(settings.pools, kube, stack)
-        cluster = Cluster(kube)
-        chooser = Chooser(cluster.snapshot)
-        binder = Binder(cluster, chooser, slurm, settings.installation)
+        if settings.observe_only:
+            watched = await stack.enter_async_context(ObservingKube(settings.kubeconfig))
+            slurm, providers = slurm and observing(slurm), {name: observing(p) for name, p in providers.items()}
+        snapshot = Snapshot(kube, namespace=settings.namespace)
+        cluster, chooser = Cluster(watched, snapshot), Chooser(snapshot)
         keeper = CertificateKeeper(kube, settings.namespace, settings.webhook)
-        health = health_routes(cluster.snapshot, {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set})
-        webhook, extender, status = settings.webhook, settings.extender, settings.status
-        pools = cluster.snapshot.pools
-        admission = webhook_routes(settings, lambda: pools if pools.synced.is_set() else None)
-        listeners = (
-            # Debug routes take bearer tokens, so they are served over TLS alone.
-            _Listener(webhook.host, webhook.port, [admission, debug_routes(cluster), health], keeper.context),
-            _Listener(extender.host, extender.port, [extender_routes(chooser, binder)]),
-            _Listener(status.host, status.port, [health]),
-        )
         lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, providers, settings))
-        await run_all(*listeners, cluster.snapshot, chooser, keeper, lease)
+        loops = Supervisor(snapshot, chooser, keeper, lease)
+
+        health = health_routes(snapshot, loops, {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set})
+        admission = webhook_routes(settings, lambda: snapshot.pools if snapshot.pools.synced.is_set() else None)
+        extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
+        # Debug routes take bearer tokens, so they are served over TLS alone.
+        over_tls = [admission, debug_routes(kube, snapshot), health]
+        await run_all(
+            _Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
+            _Listener(settings.extender.host, settings.extender.port, [extender]),
+            _Listener(settings.status.host, settings.status.port, [health]),
+            loops,
+        )
 
 
 def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:

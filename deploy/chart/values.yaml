@@ -1,5 +1,8 @@
-# Names this installation in Slurm. It must be unique among those that share one Slurm, and must never change.
+# Names this installation in Slurm and in the cloud. It must be unique among those that share either, and must never change.
 installation: ""
+
+# Decide and log, but change nothing.
+observeOnly: false
 
 # The image built from the Dockerfile, with its tag.
 image: ""
@@ -9,6 +12,12 @@ resources:
   requests: {cpu: 200m, memory: 256Mi}
 nodeSelector: {}
 tolerations: []
+
+networkPolicy:
+  enabled: true
+  # Who may reach the webhook's port and the metrics, as NetworkPolicy peers. Empty means anyone.
+  webhookFrom: []
+  metricsFrom: []
 
 scheduler:
   # A stock kube-scheduler image of your cluster's minor version, with its tag.
@@ -20,6 +29,10 @@ scheduler:
 webhook:
   # Only for a service that runs outside the cluster: where the API server reaches /mutate.
   url: ""
+  # A Secret that something else keeps, such as cert-manager, with tls.crt, tls.key and ca.crt.
+  secret: ""
+  # For gresgate's own certificates: authoritySeconds, certificateSeconds and overlapSeconds.
+  rotation: {}
   # Pods that name one of these are taken over. Pods that name any other scheduler are refused.
   replaceableSchedulers: [default-scheduler, "*-user-scheduler"]
 

@@ -37,22 +37,22 @@ def pem(*certificates: x509.Certificate) -> bytes:
     return b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in certificates)
 
 
-def new_authority(now: datetime) -> Pair:
+def new_authority(now: datetime, life: timedelta = AUTHORITY_LIFE) -> Pair:
     key = ec.generate_private_key(ec.SECP256R1())
     name = _named(f"gresgate CA {x509.random_serial_number() % 2**32:08x}")
     signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
     builder = (
-        _builder(name, name, key, now, AUTHORITY_LIFE)
+        _builder(name, name, key, now, life)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(signs_certificates, critical=True)
     )
     return Pair(builder.sign(key, hashes.SHA256()), key)
 
 
-def new_leaf(authority: Pair, hosts: Iterable[str], now: datetime) -> Pair:
+def new_leaf(authority: Pair, hosts: Iterable[str], now: datetime, life: timedelta = LEAF_LIFE) -> Pair:
     key = ec.generate_private_key(ec.SECP256R1())
     builder = (
-        _builder(_named("gresgate"), authority.certificate.subject, key, now, LEAF_LIFE)
+        _builder(_named("gresgate"), authority.certificate.subject, key, now, life)
         .add_extension(alternative_names(hosts), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key()), critical=False)

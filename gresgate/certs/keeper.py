@@ -6,12 +6,12 @@ Every replica does this. Their writes are conditional, so replicas that start to
 import asyncio
 import os
 import ssl
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 
 from gresgate import metrics
-from gresgate.certs.renewal import BUNDLE, CERTIFICATE, KEY, Files, renewed
+from gresgate.certs.renewal import BUNDLE, CERTIFICATE, KEY, Files, Lives, renewed
 from gresgate.cluster.cache import Cache
 from gresgate.cluster.work import Work, run_all
 from gresgate.config import WebhookSettings
@@ -19,8 +19,6 @@ from gresgate.core.records import Record, Resource
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import KubeError
-
-_RECHECK_SECONDS = 60
 
 
 class _Secret(Resource, frozen=True):
@@ -67,14 +65,17 @@ class CertificateKeeper:
         if secret is None:
             raise KubeError(f"Secret {self._settings.secret} does not exist; the chart makes it, so install that again")
         published = {webhook.client_config.ca_bundle for webhook in configuration.webhooks} if configuration else set()
-        files = renewed(secret.data, self._settings.server_names, min(published, default=b""), datetime.now(UTC))
+        settings = self._settings
+        seconds = (settings.authority_seconds, settings.certificate_seconds, settings.overlap_seconds)
+        lives = Lives(*(timedelta(seconds=life) for life in seconds))
+        files = renewed(secret.data, settings.server_names, min(published, default=b""), datetime.now(UTC), lives)
         if not files.items() <= secret.data.items():
             patch = {"metadata": {"resourceVersion": str(secret.version)}, "data": files}
             self._secrets.absorb(await self._kube.patch(paths.named(self._secrets.path, secret.key), patch, _Secret))
         if configuration and files.get(BUNDLE) and published - {files[BUNDLE]}:
             await self._publish(configuration, files[BUNDLE])
         self._serve(files)
-        return _RECHECK_SECONDS
+        return settings.overlap_seconds / 10
 
     async def _publish(self, configuration: _Configuration, bundle: bytes) -> None:
         webhooks = [{"name": webhook.name, "clientConfig": {"caBundle": bundle}} for webhook in configuration.webhooks]

@@ -7,10 +7,20 @@ for a while, and the old CA stays in the bundle until it expires.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from cryptography import x509
 
-from gresgate.certs.issuing import CLOCK_SKEW, Pair, alternative_names, new_authority, new_leaf, pem
+from gresgate.certs.issuing import (
+    AUTHORITY_LIFE,
+    CLOCK_SKEW,
+    LEAF_LIFE,
+    Pair,
+    alternative_names,
+    new_authority,
+    new_leaf,
+    pem,
+)
 
 OVERLAP = timedelta(minutes=10)
 BUNDLE, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.crt", "ca.key", "tls.crt", "tls.key"
@@ -18,7 +28,16 @@ BUNDLE, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.crt", "ca.key", "tls.crt", "tls.ke
 Files = Mapping[str, bytes]
 
 
-def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetime) -> Files:
+class Lives(NamedTuple):
+    authority: timedelta = AUTHORITY_LIFE
+    leaf: timedelta = LEAF_LIFE
+    overlap: timedelta = OVERLAP
+
+
+USUAL_LIVES = Lives()
+
+
+def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetime, lives: Lives = USUAL_LIVES) -> Files:
     """`published` is the webhook's caBundle. A Secret with a certificate and no CA key is someone else's to renew."""
     if files.get(CERTIFICATE) and not files.get(AUTHORITY_KEY):
         return files
@@ -29,11 +48,11 @@ def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetim
         else []
     )
     if authority is None or _is_due(authority.certificate, now):
-        authority = new_authority(now)
+        authority = new_authority(now, lives.authority)
         trusted.insert(0, authority.certificate)
     bundle = pem(*trusted)
     issued = authority.certificate.not_valid_before_utc + CLOCK_SKEW
-    established = published == bundle and now - issued >= OVERLAP
+    established = published == bundle and now - issued >= lives.overlap
     if (
         leaf is None
         or not _serves(leaf.certificate, hosts, trusted, now)
@@ -41,7 +60,7 @@ def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetim
             established and (_is_due(leaf.certificate, now) or leaf.certificate.issuer != authority.certificate.subject)
         )
     ):
-        leaf = new_leaf(authority, hosts, now)
+        leaf = new_leaf(authority, hosts, now, lives.leaf)
     return {BUNDLE: bundle, AUTHORITY_KEY: authority.key_pem, CERTIFICATE: pem(leaf.certificate), KEY: leaf.key_pem}
 
 
@@ -52,7 +71,7 @@ def _load(files: Files, certificate: str, key: str) -> Pair | None:
 
 
 def _is_due(certificate: x509.Certificate, now: datetime) -> bool:
-    life = certificate.not_valid_after_utc - certificate.not_valid_before_utc
+    life = certificate.not_valid_after_utc - certificate.not_valid_before_utc - CLOCK_SKEW
     return certificate.not_valid_after_utc - now < life / 3
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from gresgate.cli import bench, daemons, lab
+from gresgate.cli import bench, daemons, lab, maintenance
 
 app = typer.Typer(
     help="Gates Kubernetes pods on Slurm jobs and on MIG slices carved on demand.",
@@ -11,6 +11,9 @@ app = typer.Typer(
 )
 app.command()(daemons.serve)
 app.command()(daemons.agent)
+app.command()(maintenance.pause)
+app.command()(maintenance.resume)
+app.command()(maintenance.uninstall)
 app.command()(lab.demo)
 app.add_typer(lab.app, name="lab")
 app.add_typer(bench.app, name="bench")

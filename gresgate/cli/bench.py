@@ -1,11 +1,10 @@
 """The benchmarks."""
 
-import json
 from typing import Annotated
 
 import typer
 
-from gresgate.cli.running import Format, Output
+from gresgate.cli.running import Format, Output, emit
 
 app = typer.Typer(help="Measure gresgate beside its baselines.", no_args_is_help=True)
 
@@ -18,12 +17,8 @@ def pack(
     output: Output = Format.TEXT,
 ) -> None:
     """Replay seeded slice requests on 64 H100s, and report the share of slots that is turned away."""
-    from rich.console import Console
 
     from gresgate.lab.bench import pack as bench
 
     report = bench.measure(range(first_seed, first_seed + seeds), requests)
-    if output is Format.JSON:
-        typer.echo(json.dumps(report, indent=2))
-    else:
-        Console().print(bench.table(report))
+    emit(output, report, bench.table(report))

@@ -1,6 +1,5 @@
 """The commands of the lab and the demo."""
 
-import json
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gresgate.cli.running import Format, Output, reporting
+from gresgate.cli.running import Format, Output, emit, reporting
 from gresgate.core.errors import Invalid
 from gresgate.lab.errors import LabError
 
@@ -135,7 +134,7 @@ def gpus(node: str, folder: Folder, output: Output = Format.TEXT) -> None:
     with _opened(folder) as lab:
         slices = lab.gpus(node)
     rows = [f"{s['gpu']:<5}{s['profile']:<14}{s['start']:<7}{s['size']}" for s in slices]
-    typer.echo(json.dumps(slices) if output is Format.JSON else "\n".join(["GPU  PROFILE       START  SIZE", *rows]))
+    emit(output, slices, "\n".join(["GPU  PROFILE       START  SIZE", *rows]))
 
 
 @app.command()
@@ -145,7 +144,7 @@ def cloud(folder: Folder, output: Output = Format.TEXT) -> None:
         pools = lab.cloud_pools()
     rows = [f"{p['name']:<42}{p['config']['machineType']:<20}{p['initialNodeCount']:<7}{p['status']}" for p in pools]
     heading = f"{'NAME':<42}{'MACHINE':<20}NODES  STATUS"
-    typer.echo(json.dumps(pools, indent=2) if output is Format.JSON else "\n".join([heading, *rows]))
+    emit(output, pools, "\n".join([heading, *rows]))
 
 
 def demo(slurm: Slurm = None) -> None:

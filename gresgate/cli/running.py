@@ -20,9 +20,26 @@ _T = TypeVar("_T")
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+    YAML = "yaml"
 
 
 Output = Annotated[Format, typer.Option("--output", "-o", help="The format of the report.")]
+
+
+def emit(output: Format, report: object, text: object) -> None:
+    """`text` is a string, or anything that rich can draw. Colour is used only on a terminal."""
+    import msgspec
+
+    if output is Format.JSON:
+        typer.echo(json.dumps(msgspec.to_builtins(report), indent=2))
+    elif output is Format.YAML:
+        typer.echo(msgspec.yaml.encode(report).decode(), nl=False)
+    else:
+        from rich.console import Console
+
+        console = Console(highlight=False, markup=False, emoji=False)
+        console.width = console.width if console.is_terminal else 200
+        console.print(text, soft_wrap=isinstance(text, str))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from gresgate.kube.errors import Expired, KubeError
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS, _CATCH_UP_SECONDS = 0.5, 5
+_SILENT_SECONDS = 90  # the server ends every watch within a minute, and the client ends a silent one after that
 
 
 class Versioned(Protocol):
@@ -69,6 +70,7 @@ class Cache(Generic[_R]):
         self._records: dict[str, _R] = {}
         self._indexes: list[Index[_R]] = []
         self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
+        self._heard_at = 0.0
         self.synced = asyncio.Event()
 
     @staticmethod
@@ -78,6 +80,10 @@ class Cache(Generic[_R]):
     @staticmethod
     def of_one(kube: Kube, path: str, name: str, kind: type[_Whole]) -> "Cache[_Whole]":
         return Cache.of_all(kube, path, kind, only(name))
+
+    @property
+    def is_silent(self) -> bool:
+        return self.synced.is_set() and asyncio.get_running_loop().time() - self._heard_at > _SILENT_SECONDS
 
     def get(self, key: str) -> _R | None:
         return self._records.get(key)
@@ -118,12 +124,13 @@ class Cache(Generic[_R]):
             await asyncio.wait_for(seen.wait(), _CATCH_UP_SECONDS)
 
     async def run(self) -> None:
-        version = None
+        version, clock = None, asyncio.get_running_loop().time
         while True:
             try:
                 version = version or await self._list()
                 async for event in self._kube.watch(self.path, self._query, version):
-                    version = self._apply(event)
+                    version, self._heard_at = self._apply(event), clock()
+                self._heard_at = clock()
             except Expired:
                 version = None
             except KubeError as error:
@@ -139,6 +146,7 @@ class Cache(Generic[_R]):
                     self._set(record, record)
         for key in unseen:
             self._set(self._records[key], None)
+        self._heard_at = asyncio.get_running_loop().time()
         self.synced.set()
         return page.metadata.resource_version
 

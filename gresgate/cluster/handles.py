@@ -12,9 +12,9 @@ from gresgate.slurm.api import Slurm
 
 
 class Cluster:
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: Kube, snapshot: Snapshot | None = None) -> None:
         self.kube = kube
-        self.snapshot = Snapshot(kube)
+        self.snapshot = snapshot or Snapshot(kube)
         self.pods = Pods(kube, self.snapshot)
         self.ledger = Ledger(kube, self.snapshot)
         self.claims = PoolClaims(kube, self.snapshot)

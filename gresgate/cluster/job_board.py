@@ -59,6 +59,14 @@ class JobBoard:
             return Unknown(self.trouble)
         return entry.view if (entry := self._entries.get(job_id)) else None
 
+    def unended(self) -> list[Job] | None:
+        """Our jobs, by the last poll. None while a listed job has not been read."""
+        if self.trouble or not self.settled or any(self._unseen(set())):
+            return None
+        jobs = (entry.view for job_id, entry in self._entries.items() if job_id in self.listed)
+        ours = (job for job in jobs if isinstance(job, Job) and job.made_by(self._installation))
+        return [job for job in ours if phase_of(job.states) is not Phase.ENDED]
+
     async def read(self, job_id: int, user: str | None = None) -> JobView:
         user = user or next((pod.ticket.user for pod in self._snapshot.pods_of_job[job_id] if pod.ticket), None)
         began, epoch, listed_as = self._snapshot.now(), self._epoch, self.listed.get(job_id)

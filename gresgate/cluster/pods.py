@@ -10,10 +10,11 @@ from gresgate import metrics
 from gresgate.cluster import events
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core import names
+from gresgate.core.errors import Paused
 from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Taint
 from gresgate.core.pod import Pod, PodRef
-from gresgate.core.reasons import Verdict
+from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 
@@ -81,6 +82,9 @@ class Pods:
 
     async def evict(self, pod: Pod, verdict: Verdict, grace: int) -> None:
         """Deletes rather than evicts: a disruption budget cannot keep a pod on a GPU that is no longer its own."""
+        if self._snapshot.switches.is_paused(self._snapshot.now()):
+            await self.tell(pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions"))
+            raise Paused(f"delete pod {pod.ref}: {verdict.message}")
         if not pod.disrupted:
             pod = await self._set_condition(pod, "DisruptionTarget", True, verdict)
         await self.tell(pod, verdict)

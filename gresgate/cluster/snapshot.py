@@ -7,7 +7,7 @@ from typing import Any
 
 from gresgate.cluster.cache import Cache
 from gresgate.cluster.work import run_all
-from gresgate.core import names
+from gresgate.core import names, switches
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.gpu_pool import GpuPool, pools_of
 from gresgate.core.inventory import Inventory
@@ -15,6 +15,7 @@ from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Node, NodeManifest
 from gresgate.core.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
+from gresgate.core.switches import SwitchBoard, Switches
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 
@@ -22,7 +23,7 @@ from gresgate.kube.client import Kube
 class Snapshot:
     """It changes only between awaits, so a function that does not await sees one state."""
 
-    def __init__(self, kube: Kube, now: Callable[[], float] = time.time) -> None:
+    def __init__(self, kube: Kube, now: Callable[[], float] = time.time, namespace: str = names.NAMESPACE) -> None:
         self.now = now
         # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
         self.pods = Cache(
@@ -32,7 +33,15 @@ class Snapshot:
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
-        self.caches: tuple[Cache[Any], ...] = (self.pods, self.nodes, self.gpu_nodes, self.pools, self.claims)
+        self.boards = Cache.of_one(kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchBoard)
+        self.caches: tuple[Cache[Any], ...] = (
+            self.pods,
+            self.nodes,
+            self.gpu_nodes,
+            self.pools,
+            self.claims,
+            self.boards,
+        )
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
@@ -43,7 +52,13 @@ class Snapshot:
     def is_synced(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
 
+    @property
+    def switches(self) -> Switches:
+        return board.data if (board := self.boards.get(switches.NAME)) else Switches()
+
     def pools_of(self, node: Node) -> list[GpuPool]:
+        if self.switches.uninstall:
+            return []
         claim = self.claims.get(node.provisioned)
         return pools_of(node, self.pools, claim.spec.gpu_pool if claim else "")
 

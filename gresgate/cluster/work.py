@@ -10,12 +10,13 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 from gresgate import metrics
+from gresgate.core.errors import Paused, Withheld
 from gresgate.kube.errors import Conflict, KubeError, NotFound
 from gresgate.providers.api import CloudError
 from gresgate.slurm.api import SlurmError
 
 _K = TypeVar("_K", bound=Hashable)
-_FIRST_RETRY, _LAST_RETRY = 0.02, 10
+_FIRST_RETRY, _LAST_RETRY, _PAUSED_RETRY = 0.02, 10, 5
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Work(Generic[_K]):
         self._busy: set[_K] = set()
         self._timers: dict[_K, asyncio.TimerHandle] = {}
         self._failures: dict[_K, int] = {}
+        self._withheld: dict[_K, str] = {}
 
     def add(self, key: _K) -> None:
         if key not in self._wanted:
@@ -62,6 +64,10 @@ class Work(Generic[_K]):
         finally:
             for timer in self._timers.values():
                 timer.cancel()
+            # So that it can be run again.
+            unfinished, self._busy, self._timers = [*self._busy, *self._timers], set(), {}
+            self._wanted.difference_update(unfinished)
+            self.add_all(unfinished)
 
     async def _work(self) -> None:
         while True:
@@ -83,12 +89,19 @@ class Work(Generic[_K]):
             delay = await self._reconcile(key)
         except (Conflict, NotFound) as error:
             log.debug("%s %s was overtaken: %s", self._name, key, error)
+        except Withheld as change:
+            if self._withheld.get(key) != str(change):
+                self._withheld[key] = str(change)
+                metrics.WITHHELD.labels("paused" if isinstance(change, Paused) else "observing").inc()
+                log.info("would %s", change)
+            return _PAUSED_RETRY if isinstance(change, Paused) else None
         except Exception as error:
             metrics.ERRORS.labels(self._name).inc()
             foreseen = isinstance(error, KubeError | SlurmError | CloudError)
             log.warning("%s %s: %s", self._name, key, error, exc_info=not foreseen)
         else:
             self._failures.pop(key, None)
+            self._withheld.pop(key, None)
             return delay
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         return min(_LAST_RETRY, _FIRST_RETRY * 2.0 ** min(failures - 1, 16))

@@ -6,6 +6,14 @@ class Invalid(ValueError):
     """Input that cannot be used. The message is for whoever wrote it: the field, the value and the fix."""
 
 
+class Withheld(Exception):
+    """A change that an admin has told gresgate not to make. The message says what it would have been."""
+
+
+class Paused(Withheld):
+    """For now."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     if close := get_close_matches(word, choices, n=1):

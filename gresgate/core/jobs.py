@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 import msgspec
 
+from gresgate.core import names
 from gresgate.core.pod import Pod, PodRef
 from gresgate.core.records import Record
 
@@ -37,12 +38,13 @@ def phase_of(states: Collection[str]) -> Phase:
     return Phase.RUNNING if "RUNNING" in states and _UNSETTLED.isdisjoint(states) else Phase.UNCLEAR
 
 
-class Tag(Record, frozen=True, rename={"installation": "gresgate"}):
+class Tag(Record, frozen=True, omit_defaults=False, rename={"installation": "gresgate"}):
     """A placeholder's comment. Job ids are reused after Slurm loses its state, so only this says whose job it is."""
 
     installation: str
     owner: PodRef
     gang: bool = False  # other pods than the owner may be using it
+    v: int = names.FORMAT
 
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -2,7 +2,9 @@
 
 GROUP = "gresgate.io"
 VERSION = "v1alpha1"
+FORMAT = 1  # of the JSON in our annotations and job comments
 
+NAMESPACE = "gresgate-system"  # unless the chart is installed elsewhere
 SCHEDULER = "gresgate"
 GATE = "gresgate.io/admission"
 ADMITTED = "gresgate.io/Admitted"

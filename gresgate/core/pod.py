@@ -28,7 +28,7 @@ class PodRef(Record, frozen=True):
         return f"{self.namespace}/{self.name}"
 
 
-class Ticket(Record, frozen=True):
+class Ticket(Record, frozen=True, omit_defaults=False):
     """A pod's right to a job. `owner` is the pod that the job was submitted for: itself, or its gang's first."""
 
     owner: str
@@ -37,22 +37,25 @@ class Ticket(Record, frozen=True):
     seat: int = 0
     seats: int = 1
     shape: Seat = Seat()
+    v: int = names.FORMAT
 
 
-class Run(Record, frozen=True):
+class Run(Record, frozen=True, omit_defaults=False):
     """The run of a job under which a pod was bound. A requeued job keeps its id and starts another run."""
 
     job: int
     restarts: int
     node: str  # by Slurm's name, so that relabelling a node condemns no pod
+    v: int = names.FORMAT
 
 
-class Setback(Record, frozen=True):
+class Setback(Record, frozen=True, omit_defaults=False):
     """How often a waiting pod has lost a job, when last, and the nodes that could not take it."""
 
     count: int = 0
     at: float = 0
     avoid: tuple[str, ...] = ()
+    v: int = names.FORMAT
 
     @property
     def retry_at(self) -> float:

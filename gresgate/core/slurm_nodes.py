@@ -29,6 +29,11 @@ class SlurmNode(Record, frozen=True):
         return not self.states.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING"))
 
 
+def marks_of(installation: str) -> tuple[str, str]:
+    """How the reason of our drains starts, and the feature of the nodes that we register."""
+    return f"gresgate/{installation}:", f"gresgate-{installation}"
+
+
 def labelled_name(node: Node) -> str | None:
     return next((node.labels[label] for label in names.SLURM_NAME_LABELS if node.labels.get(label)), None)
 

@@ -24,9 +24,13 @@ class Chooser:
 
     async def run(self) -> None:
         await self._snapshot.synced()
+        self._inventory = Inventory()
         with self._snapshot.feeding(self._inventory):
-            self.ready = True
-            await asyncio.Future()
+            try:
+                self.ready = True
+                await asyncio.Future()
+            finally:
+                self.ready = False
 
     def consider(self, pod: Pod, offered: Collection[str]) -> Placement:
         """Raises Unfit."""

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from gresgate import metrics
 from gresgate.core.admission import REFUSAL
+from gresgate.core.errors import Withheld
 from gresgate.core.manifest import PodManifest
 from gresgate.core.pod import Pod, PodRef
 from gresgate.extender.binder import Binder
@@ -72,7 +73,7 @@ def _filter(chooser: Chooser, asked: FilterArguments) -> dict[str, object]:
 async def _bind(binder: Binder, asked: BindArguments) -> dict[str, object]:
     try:
         await binder.bind(PodRef(asked.pod_namespace, asked.pod_name, asked.pod_uid), asked.node)
-    except (Unfit, KubeError) as why:
+    except (Unfit, KubeError, Withheld) as why:
         return {"Error": f"{REFUSAL}{why}"}
     return {}
 

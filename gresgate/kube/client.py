@@ -45,8 +45,8 @@ class Event(Struct):
 
 
 class Kube:
-    def __init__(self, kubeconfig: Path | None) -> None:
-        self._credentials = Credentials(kubeconfig)
+    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
+        self._credentials = Credentials(kubeconfig, context)
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._credentials.tls))

@@ -16,11 +16,11 @@ _TOKEN_SECONDS = 30  # projected tokens are replaced minutes before they expire
 class Credentials:
     """With no kubeconfig, those of the pod's service account. The user's own default is never picked up."""
 
-    def __init__(self, kubeconfig: Path | None) -> None:
+    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._source = Configuration()
         try:
             if kubeconfig:
-                config.load_kube_config(str(kubeconfig), client_configuration=self._source, persist_config=False)
+                config.load_kube_config(str(kubeconfig), context, self._source, persist_config=False)
             else:
                 config.load_incluster_config(client_configuration=self._source)
             self.tls = self._tls_context()
@@ -48,3 +48,12 @@ class Credentials:
         if self._source.cert_file:
             context.load_cert_chain(self._source.cert_file, self._source.key_file)
         return context
+
+
+def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
+    """Of credentials that have been loaded, and so are known to be readable."""
+    if kubeconfig is None:
+        return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text().strip()
+    contexts, current = config.list_kube_config_contexts(str(kubeconfig))
+    chosen = next((entry for entry in contexts if entry["name"] == context), current)
+    return str(chosen["context"].get("namespace") or "default")

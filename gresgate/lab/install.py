@@ -53,7 +53,7 @@ def install(plan: Plan, api: Api) -> None:
         api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
     _apply(plan, [item for item in objects if item not in workloads])
     _apply(plan, workloads, "--dry-run=server")
-    for name, text in next(item for item in objects if item["kind"] == "ConfigMap")["data"].items():
+    for name, text in next(item for item in objects if item["kind"] == "ConfigMap" and "data" in item)["data"].items():
         (plan.home / name).write_text(text)
 
 

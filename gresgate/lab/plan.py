@@ -6,9 +6,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from gresgate.core import names
 from gresgate.core.errors import Invalid
 
-NAMESPACE = "gresgate-system"
+NAMESPACE = names.NAMESPACE
 KILL_WAIT_SECONDS = 5
 # Accounts that every Linux has. slurmrestd may not be SlurmUser, and a tenant should have no privilege.
 SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"

@@ -8,6 +8,7 @@ from gresgate.config import Settings
 from gresgate.core.inventory import Inventory
 from gresgate.core.pools.provision import ProviderName
 from gresgate.providers.api import Provider
+from gresgate.reconcilers.farewell import Farewell
 from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.jobs.grants import Grants
 from gresgate.reconcilers.jobs.leaks import Leaks
@@ -45,6 +46,7 @@ async def lead(
         DedicatedPools(cluster, providers, settings.installation),
         PoolLifecycle(cluster, providers, shared, settings),
         Zombies(cluster, providers, settings),
+        Farewell(cluster, slurm, providers.values(), settings.installation),
     ]
     if slurm:
         loops += [

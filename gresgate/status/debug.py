@@ -2,19 +2,17 @@
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
-from gresgate.cluster.handles import Cluster
+from gresgate.cluster.snapshot import Snapshot
 from gresgate.core.pod import Pod
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import KubeError
 from gresgate.web import reply
 
 
-def debug_routes(cluster: Cluster) -> APIRouter:
-    snapshot = cluster.snapshot
-
+def debug_routes(kube: Kube, snapshot: Snapshot) -> APIRouter:
     async def guard(request: Request) -> None:
         try:
-            await _authorize(cluster.kube, request)
+            await _authorize(kube, request)
         except KubeError as error:
             raise HTTPException(503, f"cannot check the token: {error}") from None
         if not snapshot.is_synced:

@@ -9,20 +9,25 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
+from gresgate.cluster.supervisor import Supervisor
 from gresgate.core.reasons import Reason
 
 
-def health_routes(snapshot: Snapshot, checks: Mapping[str, Callable[[], bool]]) -> APIRouter:
+def health_routes(snapshot: Snapshot, supervisor: Supervisor, checks: Mapping[str, Callable[[], bool]]) -> APIRouter:
     """Slurm is not among the checks: its outage must not take the webhook out of its Service."""
     routes = APIRouter()
 
+    def silences() -> list[str]:
+        return [f"the silent watch on {cache.path}" for cache in snapshot.caches if cache.is_silent]
+
     @routes.get("/healthz")
     async def healthz() -> Response:
-        return PlainTextResponse("ok\n")  # a loop that fails ends the process, so one that answers is whole
+        troubles = [*(f"restarted after {kind}" for kind in supervisor.recent_deaths), *silences()]
+        return PlainTextResponse("\n".join(troubles or ["ok"]) + "\n", 500 if supervisor.is_hopeless else 200)
 
     @routes.get("/readyz")
     async def readyz() -> Response:
-        if missing := [name for name, passes in checks.items() if not passes()]:
+        if missing := [name for name, passes in checks.items() if not passes()] + silences():
             return PlainTextResponse(f"waiting for: {', '.join(missing)}\n", 503)
         return PlainTextResponse("ok\n")
 

@@ -60,10 +60,10 @@ def needs_of(
 
 
 def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:
-    """A pod that names its node, or a pool that is not one of ours, has chosen already."""
+    """A pod that names a pool that is not one of ours, has chosen already."""
     spec = pod.spec
     chosen = (spec.node_selector.get(label, names.POOL_PREFIX) for label in names.POOL_LABELS.values())
-    if spec.node_name or not all(pool.startswith(names.POOL_PREFIX) for pool in chosen):
+    if not all(pool.startswith(names.POOL_PREFIX) for pool in chosen):
         return False
     if not (demand.tpus or (demand.gpus and is_in_a_group(pod.metadata.labels))):
         return False

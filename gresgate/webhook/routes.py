@@ -1,5 +1,6 @@
 """The AdmissionReview protocol."""
 
+import logging
 import secrets
 from collections.abc import Callable, Iterable
 
@@ -17,6 +18,8 @@ from gresgate.core.records import Record
 from gresgate.web import read_body, reply
 from gresgate.webhook.mutation import Json, mutated
 from gresgate.webhook.needs import needs_of
+
+log = logging.getLogger(__name__)
 
 
 class _User(Record, frozen=True):
@@ -42,7 +45,8 @@ def webhook_routes(settings: Settings, pools: Callable[[], Iterable[GpuPool] | N
     async def mutate(request: Request) -> Response:
         with metrics.REQUEST_SECONDS.labels("mutate").time():
             asked = (await read_body(request, AdmissionReview)).request
-            response = {"uid": asked.uid, **_answer(asked, settings, pools())}
+            answer = _answer(asked, settings, pools())
+            response = {"uid": asked.uid, **(_observed(asked, answer) if settings.observe_only else answer)}
             return reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 
     return routes
@@ -63,6 +67,15 @@ def _answer(asked: _Request, settings: Settings, pools: Iterable[GpuPool] | None
         return _refusal(f"this is not a valid pod: {error}")
     changes = {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)} if patch else {}
     return {"allowed": True, "warnings": needs.warnings, **changes}
+
+
+def _observed(asked: _Request, answer: Json) -> Json:
+    if answer["allowed"] and "patch" not in answer:
+        return answer
+    change = "hold this pod at its gate" if answer["allowed"] else f"refuse this pod: {answer['status']['message']}"
+    metrics.WITHHELD.labels("observing").inc()
+    log.info("would, in namespace %s, %s", asked.namespace, change)
+    return {"allowed": True, "warnings": [f"gresgate only observes, and would {change}"]}
 
 
 def _refusal(message: str) -> Json:

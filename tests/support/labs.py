@@ -1,6 +1,8 @@
 """Labs for tests, and what tests look at in them."""
 
 import json
+import subprocess
+import sys
 from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -98,3 +100,11 @@ def let_slurm_be_polled(lab, times=4):
 def is_untouched(user, name):
     pod = user.pod(name)
     return bool(pod) and "deletionTimestamp" not in pod["metadata"] and not user.condition(name, "DisruptionTarget")
+
+
+def gresgate(lab, *words, kubeconfig=None, stdin=None):
+    """Runs a command as a user would."""
+    command = [sys.executable, "-m", "gresgate", *map(str, words), f"--kubeconfig={kubeconfig or lab.plan.kubeconfig}"]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done

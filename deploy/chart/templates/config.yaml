@@ -1,16 +1,29 @@
 {{- $names := list (printf "gresgate.%s.svc" .Release.Namespace) }}
 {{- with .Values.webhook.url }}{{ $names = list (urlParse .).hostname }}{{ end }}
+{{- $stored := dig "metadata" "annotations" "gresgate.io/installation" "" (lookup "v1" "ConfigMap" .Release.Namespace "gresgate") }}
+{{- if and $stored (ne $stored .Values.installation) }}
+{{- fail (printf "installation is %q and must stay so, or its jobs and pools would leak" $stored) }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: gresgate
   namespace: {{ .Release.Namespace }}
+  annotations:
+    gresgate.io/installation: {{ quote .Values.installation }}
+    # It outlives the release, so that a later one cannot take another name by mistake.
+    helm.sh/resource-policy: keep
 data:
   gresgate.yaml: |
     installation: {{ required "set installation to a name that no other gresgate on your Slurm has" .Values.installation | quote }}
     namespace: {{ .Release.Namespace | quote }}
+    observeOnly: {{ .Values.observeOnly }}
     webhook:
       host: 0.0.0.0
+      secret: {{ .Values.webhook.secret | default "gresgate-tls" | quote }}
+      {{- range $key, $seconds := .Values.webhook.rotation }}
+      {{ $key }}: {{ toJson $seconds }}
+      {{- end }}
       serverNames: {{ toJson $names }}
       replaceableSchedulers: {{ toJson .Values.webhook.replaceableSchedulers }}
     status:
@@ -49,9 +62,18 @@ data:
         # An ignorable extender would let pods bind while it is down.
         ignorable: false
 ---
+# `gresgate pause` and `gresgate uninstall` write to this.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gresgate-switches
+  namespace: {{ .Release.Namespace }}
+{{- if not .Values.webhook.secret }}
+---
 # gresgate fills this. Made here, it is the only Secret that gresgate needs any right to.
 apiVersion: v1
 kind: Secret
 metadata:
   name: gresgate-tls
   namespace: {{ .Release.Namespace }}
+{{- end }}

@@ -77,7 +77,8 @@ metadata:
   name: gresgate
   namespace: {{ $namespace }}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [gresgate-tls], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Values.webhook.secret | default "gresgate-tls" | quote }}], verbs: [list, watch{{ if not .Values.webhook.secret }}, patch{{ end }}]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate-switches], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -7,7 +7,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     # It can fail closed, because the conditions below send it only pods that concern it.
-    failurePolicy: Fail
+    failurePolicy: {{ ternary "Ignore" "Fail" .Values.observeOnly }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       {{- with .Values.webhook.url }}

@@ -41,7 +41,13 @@ class Facts(NamedTuple):
     open_nodes: int = 0  # that may still be given a pod
     cordoned_by_us: int = 0
     may_create: bool = True
-    may_delete: bool = True
+    may_delete: bool = True  # by the budget
+    paused: bool = False
+    uninstalling: bool = False
+
+    @property
+    def held(self) -> bool:
+        return self.busy or self.protected or self.paused
 
 
 class Action(Enum):
@@ -83,13 +89,14 @@ def next_step(facts: Facts, timing: PoolTiming) -> Step:
         return _deleting(facts, status, cloud)
     if status.phase is Phase.DRAINING:
         return _draining(facts, status, cause, timing)
-    if cause and not (facts.busy or facts.protected):
+    if cause and not facts.held:
         failures = status.failures + (cause.reason is Reason.POOL_FAILED)
         replacing = cause.reason is not Reason.POOL_UNNEEDED and facts.awaited
         return Step(_entering(status, Phase.DRAINING, facts.now, cause, failures=failures, replacing=replacing))
     status = _progress(facts, status, cloud)
     if cause:
-        held = f"the annotation {names.PROTECT} keeps it" if facts.protected else "it stays while pods run on it"
+        held = "it stays while pods run on it" if facts.busy else "an admin has paused deletions"
+        held = f"the annotation {names.PROTECT} keeps it" if facts.protected else held
         status = _saying(status, Verdict(cause.reason, f"{cause.message}, but {held}"))
     return Step(status, Action.UNCORDON if facts.cordoned_by_us else Action.NOTHING)
 
@@ -136,8 +143,8 @@ def _draining(facts: Facts, status: ClaimStatus, cause: Verdict | None, timing: 
     # A missed deadline is timed from a phase that is over, so it holds until the nodes are there.
     whole = facts.ready_nodes >= (status.launched.nodes if status.launched else 1)
     still_failed = status.reason == Reason.POOL_FAILED and not whole
-    if facts.busy or facts.protected or not (cause or still_failed):
-        kept = Verdict(Reason.POOL_KEPT, "The deletion is abandoned, for the pool is in use, wanted again or protected")
+    if facts.held or not (cause or still_failed):
+        kept = Verdict(Reason.POOL_KEPT, "The deletion is abandoned: the pool is in use, wanted again, or held")
         return Step(_entering(status, Phase.JOINING, facts.now, kept, replacing=False), Action.UNCORDON)
     if facts.open_nodes:
         return Step(replace(status, since=facts.now), Action.CORDON)
@@ -150,7 +157,7 @@ def _deleting(facts: Facts, status: ClaimStatus, cloud: CloudPool) -> Step:
     """A busy cloud may take minutes to accept the request, and until then the pool can be saved."""
     if cloud.state is CloudState.STOPPING:
         return Step(status)
-    if facts.busy or facts.protected or facts.open_nodes or not facts.may_delete:
+    if facts.held or facts.open_nodes:
         return Step(replace(status, phase=Phase.DRAINING, since=facts.now))
     return Step(status, Action.DELETE)
 
@@ -170,6 +177,8 @@ def _why_it_should_go(facts: Facts, status: ClaimStatus, cloud: CloudPool, timin
 
 
 def _why_unneeded(facts: Facts, status: ClaimStatus, timing: PoolTiming) -> str:
+    if facts.uninstalling:
+        return "gresgate is being uninstalled"
     if status.unneeded_since is None or facts.owner is Owner.UNKNOWN:
         return ""
     owner = facts.claim.spec.owner

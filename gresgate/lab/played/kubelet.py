@@ -55,28 +55,31 @@ class Kubelet:
 
     async def _play(self, pod: PlayedPod) -> None:
         claims: list[protocol.Claim] = []
+        slices: dict[str, str] = {}
         ending: Stage | None = None
         if pod.phase == "Running" and pod.manifest["spec"].get("restartPolicy") == "Never":
             ending = "failed"  # it ran before the node went down
         elif pod.phase in ("Pending", "Running"):
             if pod.phase == "Running":
                 await self._report(pod, "waiting")
-            ending = await self._run_containers(pod, claims)
+            ending = await self._run_containers(pod, claims, slices)
         while claims and not await self._unprepare(claims):
             await asyncio.sleep(_UNPREPARE_RETRY_SECONDS)
         if ending:
-            await self._report(pod, ending)
+            await self._report(pod, ending, slices)
         await self._until_deleted(pod, math.inf)
         await self._write(lambda: self._kube.delete(_path(pod), uid=pod.key, grace=0))
         while self._pods.get(pod.key):
             await self._until_changed(pod, math.inf)
         del self._changed[pod.key]
 
-    async def _run_containers(self, pod: PlayedPod, claims: list[protocol.Claim]) -> Stage | None:
+    async def _run_containers(
+        self, pod: PlayedPod, claims: list[protocol.Claim], slices: dict[str, str]
+    ) -> Stage | None:
         while not self._is_deleted(pod):
             self._changed[pod.key].clear()
             try:
-                slices = await self._prepare(pod, claims)
+                slices |= await self._prepare(pod, claims)
             except (_NotStarted, KubeError, grpc.RpcError) as error:
                 log.warning("%s does not start: %s", _path(pod), error)
                 await self._until_changed(pod, _PREPARE_RETRY_SECONDS)

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gresgate.core.gres import Gres
@@ -56,10 +57,6 @@ class SimJob:
         return Counter({"cpu": self.cpus, "memory": self.mebibytes, **{item.name: item.units for item in self.gres}})
 
     @property
-    def completing(self) -> bool:
-        return time.time() < self.held_until
-
-    @property
     def over(self) -> bool:
         return self.state not in ("PENDING", "RUNNING", "SUSPENDED")
 
@@ -72,7 +69,8 @@ class SimJob:
 
 
 class SimCluster:
-    def __init__(self, nodes: list[SimNode]) -> None:
+    def __init__(self, nodes: list[SimNode], now: Callable[[], float] = time.time) -> None:
+        self._now = now
         self.nodes = {node.name: node for node in nodes}
         self.jobs: dict[int, SimJob] = {}
         self._last_id = 0
@@ -100,8 +98,14 @@ class SimCluster:
 
     def end(self, job: SimJob, state: str) -> None:
         if job.state in ("RUNNING", "SUSPENDED") and not job.told_to_leave:
-            job.held_until = time.time() + KILL_WAIT_SECONDS
-        job.state, job.ends = state, time.time()
+            job.held_until = self._now() + KILL_WAIT_SECONDS
+        job.state, job.ends = state, self._now()
+
+    def is_completing(self, job: SimJob) -> bool:
+        return self._now() < job.held_until
+
+    def states_of(self, job: SimJob) -> tuple[str, ...]:
+        return (job.state, "COMPLETING") if self.is_completing(job) else (job.state,)
 
     def wipe(self) -> None:
         self.jobs, self._last_id = {}, 0
@@ -109,12 +113,12 @@ class SimCluster:
     def holders(self) -> dict[str, list[SimJob]]:
         holders: dict[str, list[SimJob]] = {name: [] for name in self.nodes}
         for job in self.jobs.values():
-            for name in job.nodes if job.completing or not (job.over or job.state == "PENDING") else ():
+            for name in job.nodes if self.is_completing(job) or not (job.over or job.state == "PENDING") else ():
                 holders[name].append(job)
         return holders
 
     def tick(self) -> None:
-        now = time.time()
+        now = self._now()
         for job in list(self.jobs.values()):
             if job.state == "RUNNING" and job.ends and now > job.ends:
                 self.end(job, "TIMEOUT")
@@ -130,7 +134,7 @@ class SimCluster:
         free = [node.name for node in self.nodes.values() if _has_room(node, holders[node.name], job)][: job.seats]
         if len(free) < job.seats:
             return False
-        job.state, job.nodes, job.started = "RUNNING", free, time.time()
+        job.state, job.nodes, job.started = "RUNNING", free, self._now()
         job.ends = job.started + job.minutes * 60 if job.minutes else 0
         for name in free:
             holders[name].append(job)

@@ -135,7 +135,8 @@ class SimSlurm:
         return {"pings": [{"pinged": "DOWN" if self._fault == "down" else "UP"}], "errors": []}
 
     async def _states(self, _request: web.Request, _user: str) -> Json:
-        return {"jobs": [{"job_id": str(job.id), "state": _states(job)} for job in self._cluster.jobs.values()]}
+        jobs = self._cluster.jobs.values()
+        return {"jobs": [{"job_id": str(job.id), "state": self._cluster.states_of(job)} for job in jobs]}
 
     async def _submit(self, request: web.Request, user: str) -> Json:
         asked = (await request.json())["job"]
@@ -159,7 +160,7 @@ class SimSlurm:
         described = {
             "job_id": job.id,
             "name": job.name,
-            "job_state": _states(job),
+            "job_state": self._cluster.states_of(job),
             "user_name": job.user,
             "comment": job.comment,
             "partition": job.partition,
@@ -202,10 +203,6 @@ class SimSlurm:
         self._cluster.check_names({name})
         self._cluster.nodes[name].reason = asked["reason"] if "DRAIN" in asked["state"] else ""
         return {}
-
-
-def _states(job: SimJob) -> list[str]:
-    return [job.state, "COMPLETING"] if job.completing else [job.state]
 
 
 def _describe(node: SimNode, busy: bool) -> Json:

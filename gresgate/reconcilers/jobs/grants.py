@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work
 from gresgate.core import names
+from gresgate.core.errors import Paused
 from gresgate.core.grants import obstacle_to, why_pending
 from gresgate.core.inventory import Inventory
 from gresgate.core.jobs import Job, Phase, Unknown
@@ -98,6 +99,9 @@ class Grants:
 
     async def _abandon(self, job: Job, members: Sequence[Pod], why: str, avoid: Sequence[str]) -> None:
         """The unbound pods go first. If one has been bound meanwhile that write fails, and nothing is evicted."""
+        snapshot = self._cluster.snapshot
+        if any(pod.node for pod in members) and snapshot.switches.is_paused(snapshot.now()):
+            raise Paused(f"end the partly bound gang of Slurm job {job.id}")
         await self._give_back([pod for pod in members if pod.awaits_node], why, avoid)
         self._deadlines.pop(job.id, None)
         verdict = Verdict(Reason.GANG_TIMED_OUT, f"Only a part of the gang of Slurm job {job.id} could be bound")

@@ -7,8 +7,7 @@ from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work, run_all
 from gresgate.core.external_nodes import ExternalNode, external_node
 from gresgate.core.gpu_node import GpuNode
-from gresgate.core.node import Node
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.slurm_nodes import SlurmNode, marks_of
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,7 @@ class NodeStates:
     def __init__(self, cluster: Cluster, slurm: SlurmCluster) -> None:
         self._snapshot = cluster.snapshot
         self._slurm = slurm
-        self._reason = f"gresgate/{slurm.installation}:"
-        self._feature = f"gresgate-{slurm.installation}"
+        self._reason, self._feature = marks_of(slurm.installation)
         self._to_register: dict[str, ExternalNode] = {}
         self._surveys: Work[None] = Work("slurm-node-list", self._survey, workers=1)
         self._work = Work("slurm-nodes", self._reconcile, workers=2)
@@ -36,11 +34,12 @@ class NodeStates:
         with (
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
+            self._snapshot.boards.watching(self._on_node),
             self._slurm.map.listeners.adding(lambda: self._surveys.add(None)),
         ):
             await run_all(self._surveys, self._work)
 
-    def _on_node(self, *_: Node | None) -> None:
+    def _on_node(self, *_: object) -> None:
         self._surveys.add(None)
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
@@ -50,7 +49,9 @@ class NodeStates:
     async def _survey(self, _: None) -> None:
         if (nodes := self._slurm.map.current) is None or self._slurm.map.trouble:
             return
-        if self._slurm.settings.register_nodes:
+        if self._snapshot.switches.uninstall:
+            self._to_register = {}
+        elif self._slurm.settings.register_nodes:
             gres, records = self._slurm.settings.mig_gres, self._snapshot.gpu_nodes
             wanted = (external_node(node, records.get(node.name), gres, self._feature) for node in self._snapshot.nodes)
             self._to_register = {node.name: node for node in wanted if node}
@@ -90,6 +91,6 @@ class NodeStates:
                 return Step.DRAIN
             return None if node.busy else Step.UNREGISTER
         peer = nodes.nodes.get(node.name)
-        if peer and peer.cordoned and self._slurm.settings.drain_cordoned:
+        if peer and peer.cordoned and self._slurm.settings.drain_cordoned and not self._snapshot.switches.uninstall:
             return None if node.drained else Step.DRAIN
         return Step.UNDRAIN if node.drained and node.reason else None

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from gresgate import metrics
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work
 from gresgate.core import names
@@ -54,6 +55,7 @@ class Orphans:
             if self._brake_is_on():
                 await self._cluster.pods.tell(pod, _BRAKE)
                 await self._cluster.pods.mark(pod, {names.BRAKE: HELD})
+                metrics.WITHHELD.labels("brake").inc()
                 return None
         if verdict:
             return await self._evict(pod, verdict, grace)

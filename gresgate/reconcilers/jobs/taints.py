@@ -15,13 +15,18 @@ class Taints:
         self._work = Work("taints", self._reconcile, workers=2)
 
     async def run(self) -> None:
-        with self._cluster.snapshot.nodes.watching(self._on_node), self._slurm.map.listeners.adding(self._on_map):
+        snapshot = self._cluster.snapshot
+        with (
+            snapshot.nodes.watching(self._on_node),
+            snapshot.boards.watching(self._on_map),
+            self._slurm.map.listeners.adding(self._on_map),
+        ):
             await self._work.run()
 
     def _on_node(self, node: Node, *_: object) -> None:
         self._work.add(node.name)
 
-    def _on_map(self) -> None:
+    def _on_map(self, *_: object) -> None:
         self._work.add_all(node.name for node in self._cluster.snapshot.nodes)
 
     async def _reconcile(self, name: str) -> None:
@@ -29,6 +34,7 @@ class Taints:
         if node is None or nodes is None:
             return
         wanted = self._slurm.settings.taint_nodes and name in nodes.in_slurm
+        wanted &= not self._cluster.snapshot.switches.uninstall
         if wanted == any(taint.key == names.SLURM_TAINT for taint in node.taints):
             return
         path = paths.named(paths.NODES, name)

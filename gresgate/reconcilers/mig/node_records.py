@@ -30,6 +30,7 @@ class NodeRecords:
             watches.enter_context(snapshot.gpu_nodes.watching(self._on_one))
             watches.enter_context(snapshot.pools.watching(self._on_pool))
             watches.enter_context(snapshot.claims.watching(self._on_claim))
+            watches.enter_context(snapshot.boards.watching(self._on_all))
             watches.enter_context(snapshot.pods.watching(self._on_pod))
             if self._slurm_map:
                 watches.enter_context(self._slurm_map.listeners.adding(self._on_all))
@@ -38,7 +39,7 @@ class NodeRecords:
     def _on_one(self, latest: Node | GpuNode, *_: object) -> None:
         self._work.add(latest.key)
 
-    def _on_all(self) -> None:
+    def _on_all(self, *_: object) -> None:
         self._work.add_all(node.name for node in self._cluster.snapshot.nodes)
 
     def _on_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:

@@ -43,6 +43,8 @@ class PoolFacts:
             awaited=awaited or any(map(_waits_for_it, snapshot.pods_of_pool[claim.key])),
             busy=any(not pod.finished for node in nodes for pod in snapshot.pods_on[node.name]),
             may_create=pool is not None and pool.spec.provision is not None and not pool.spec.provision.paused,
+            paused=snapshot.switches.is_paused(snapshot.now()),
+            uninstalling=bool(snapshot.switches.uninstall),
         )
         facts = _with_nodes(facts, nodes, [snapshot.gpu_nodes.get(node.name) for node in nodes])
         return facts if facts.awaited or facts.busy else facts._replace(owner=await self._owner(claim))
@@ -63,10 +65,9 @@ class PoolFacts:
                 break
         return _with_nodes(facts, nodes, records)
 
-    def may_delete(self, claim: NodePoolClaim) -> bool:
-        """A pool that the cloud has been asked to delete keeps its place in the budget."""
+    def may_delete(self) -> bool:
         deleting = sum(other.status.phase is Phase.DELETING for other in self._snapshot.claims)
-        return claim.status.phase is Phase.DELETING or deleting < self._settings.pools.deletions_at_once
+        return deleting < self._settings.pools.deletions_at_once
 
     async def _owner(self, claim: NodePoolClaim) -> Owner:
         if (link := claim.spec.owner) is None:

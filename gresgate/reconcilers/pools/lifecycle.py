@@ -44,6 +44,7 @@ class PoolLifecycle:
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
             self._snapshot.pods.watching(self._on_pod),
+            self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.claims)),
             self._shared.listeners.adding(self._work.add),
         ):
             await self._work.run()
@@ -80,7 +81,7 @@ class PoolLifecycle:
         if next_step(facts, timing).destroys:
             facts = await self._facts.confirmed(facts)
         async with self._cluster.claims.counting:
-            step = next_step(facts._replace(may_delete=self._facts.may_delete(claim)), timing)
+            step = next_step(facts._replace(may_delete=self._facts.may_delete()), timing)
             claim = await self._cluster.claims.report(claim, step.status)
         with suppress(Busy):
             await self._act(step.action, facts._replace(claim=claim), provider)

@@ -1,0 +1,178 @@
+"""An API server in memory, and the production client's way to it. A contract suite holds it to the real one."""
+
+import asyncio
+import itertools
+import re
+from collections import defaultdict
+
+import jsonpatch
+import msgspec
+
+from gresgate.cluster.events import timestamp
+from gresgate.kube.client import Event, Kube, Patch
+from gresgate.kube.errors import Conflict, Expired, KubeError, NotFound
+from tests.simulation.clock import now
+from tests.simulation.network import Link, Weather
+
+_PATH = re.compile(r"/apis?/(?:[\w.-]+/)?v1\w*/(?:namespaces/([^/]+)/)?(\w+)(?:/([^/]+))?(?:/(\w+))?")
+_MERGE_KEYS = {"conditions": "type", "schedulingGates": "name"}
+
+
+def _merged(old, patch, strategic):
+    if not isinstance(patch, dict):
+        return patch
+    new = dict(old) if isinstance(old, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            new.pop(key, None)
+        elif strategic and key in _MERGE_KEYS:
+            by_name = {item[_MERGE_KEYS[key]]: item for item in (*new.get(key, ()), *value)}
+            new[key] = [item for item in by_name.values() if "$patch" not in item]
+        else:
+            new[key] = _merged(new.get(key), value, strategic)
+    return new
+
+
+def _selects(namespace, query, item):
+    if namespace and item["metadata"]["namespace"] != namespace:
+        return False
+    if "labelSelector" in query:
+        label, _, value = query["labelSelector"].partition("=")
+        return item["metadata"].get("labels", {}).get(label) == value
+    if "fieldSelector" in query:
+        part, key, value = re.split("[.=]", query["fieldSelector"], maxsplit=2)
+        return item[part].get(key) == value
+    return True
+
+
+class Api:
+    """Stored objects are never changed in place. `observers` hear of each change, and of who made it."""
+
+    def __init__(self):
+        self.objects = defaultdict(dict)
+        self.history = defaultdict(list)
+        self.watchers = defaultdict(list)
+        self.observers = []
+        self.version = 1
+        self._uids = itertools.count()
+
+    def find(self, plural, name, namespace=None):
+        return self.objects[plural].get((namespace, name))
+
+    def all(self, plural):
+        return list(self.objects[plural].values())
+
+    def handle(self, method, path, body=None, query={}, how=Patch.STRATEGIC, actor="world"):  # noqa: B006
+        namespace, plural, name, part = _PATH.fullmatch(path).groups()
+        if name is None and method == "GET":
+            items = [item for item in self.all(plural) if _selects(namespace, query, item)]
+            return {"metadata": {"resourceVersion": str(self.version)}, "items": items}
+        if name is None:
+            return self._create(plural, namespace, body, actor)
+        if (old := self.find(plural, name, namespace)) is None:
+            raise NotFound(name)
+        if method == "GET":
+            return old
+        if method == "DELETE":
+            return self._delete(plural, old, body or {}, actor)
+        if part == "binding":
+            return self._bind(old, body, actor)
+        if method == "PATCH":
+            body = jsonpatch.apply_patch(old, body) if how == Patch.JSON else _merged(old, body, how == Patch.STRATEGIC)
+        self._check(old, body["metadata"])
+        if part != "status":
+            return self._store(
+                plural, old, {**body, "status": old.get("status", {})} if "status" in old else body, actor
+            )
+        metadata = body["metadata"] if plural == "pods" else old["metadata"]
+        return self._store(plural, old, {**old, "metadata": metadata, "status": body["status"]}, actor)
+
+    def _create(self, plural, namespace, body, actor):
+        if self.find(plural, body["metadata"]["name"], namespace):
+            raise Conflict("the name is taken")
+        identity = {"uid": f"uid-{next(self._uids)}", "creationTimestamp": timestamp(now())}
+        metadata = body["metadata"] | identity | ({"namespace": namespace} if namespace else {})
+        return self._store(plural, None, body | {"metadata": metadata}, actor)
+
+    def _bind(self, pod, binding, actor):
+        self._check(pod, binding["metadata"])
+        if pod["spec"].get("nodeName") or pod["spec"].get("schedulingGates") or "deletionTimestamp" in pod["metadata"]:
+            raise Conflict("the pod cannot be bound")
+        patch = {
+            "metadata": {"annotations": binding["metadata"].get("annotations", {})},
+            "spec": {"nodeName": binding["target"]["name"]},
+            "status": {"conditions": [{"type": "PodScheduled", "status": "True"}]},
+        }
+        return self._store("pods", pod, _merged(pod, patch, True), actor)
+
+    def _delete(self, plural, old, options, actor):
+        self._check(old, options.get("preconditions", {}))
+        grace = 30 if options.get("gracePeriodSeconds") is None else options["gracePeriodSeconds"]
+        running = plural == "pods" and old["spec"].get("nodeName") and old.get("status", {}).get("phase") != "Succeeded"
+        if not (running and grace):
+            return self._store(plural, old, None, actor)
+        if grace >= old["metadata"].get("deletionGracePeriodSeconds", grace + 1):
+            return old
+        ending = {"deletionTimestamp": timestamp(now() + grace), "deletionGracePeriodSeconds": grace}
+        return self._store(plural, old, _merged(old, {"metadata": ending}, False), actor)
+
+    @staticmethod
+    def _check(old, expected):
+        if any(expected.get(key) not in (None, old["metadata"][key]) for key in ("uid", "resourceVersion")):
+            raise Conflict("the object has changed")
+
+    def _store(self, plural, old, new, actor):
+        if new == old:
+            return old
+        self.version += 1
+        latest = _merged(new or old, {"metadata": {"resourceVersion": str(self.version)}}, False)
+        key = latest["metadata"].get("namespace"), latest["metadata"]["name"]
+        if new:
+            self.objects[plural][key] = latest
+        else:
+            del self.objects[plural][key]
+        event = Event("MODIFIED" if new else "DELETED", msgspec.Raw(msgspec.json.encode(latest)))
+        self.history[plural].append(change := (self.version, latest, event))
+        for namespace, query, queue in self.watchers[plural]:
+            if _selects(namespace, query, latest):
+                queue.put_nowait(change)
+        for observer in self.observers:
+            observer(plural, old, new and latest, actor)
+        return latest
+
+
+class Client(Kube):
+    def __init__(self, api, actor="gresgate", weather=None, after_write=lambda: None):
+        self._api, self._actor, self._weather = api, actor, weather or Weather()
+        self._link = Link(self._weather, KubeError("the reply was lost"), 25, after_write)
+        self.writes = 0
+
+    async def send(self, method, path, body=None, query=None, content_type="application/json"):
+        body = msgspec.json.decode(msgspec.json.encode(body))
+        self.writes += method != "GET"
+
+        def request():
+            return self._api.handle(method, path, body, query or {}, content_type, self._actor)
+
+        return msgspec.json.encode(await self._link.carry(request, method != "GET", path.endswith("/binding")))
+
+    async def watch(self, path, query, version):
+        namespace, plural, *_ = _PATH.fullmatch(path).groups()
+        watcher, weather = (namespace, query, queue := asyncio.Queue()), self._weather
+        for change in self._api.history[plural]:
+            if change[0] > int(version) and _selects(namespace, query, change[1]):
+                queue.put_nowait(change)
+        self._api.watchers[plural].append(watcher)
+        try:
+            while True:
+                async with asyncio.timeout(60):
+                    *_, event = await queue.get()
+                if weather.happens(weather.lag):
+                    await asyncio.sleep(weather.rng.uniform(0, 12))
+                    if weather.happens(0.3):
+                        raise Expired("the events in between are lost")
+                yield event
+        except TimeoutError:
+            return
+        finally:
+            self._api.watchers[plural].remove(watcher)
