@@ -65,7 +65,7 @@ class JobBoard:
             return None
         jobs = (entry.view for job_id, entry in self._entries.items() if job_id in self.listed)
         ours = (job for job in jobs if isinstance(job, Job) and job.made_by(self._installation))
-        return [job for job in ours if phase_of(job.states) is not Phase.ENDED]
+        return [job for job in ours if phase_of(self.listed[job.id]) is not Phase.ENDED]
 
     async def read(self, job_id: int, user: str | None = None) -> JobView:
         user = user or next((pod.ticket.user for pod in self._snapshot.pods_of_job[job_id] if pod.ticket), None)
@@ -73,7 +73,8 @@ class JobBoard:
         view = await look_up(self._slurm, job_id, user)
         if user is None and _is_foreign(view, self._installation):
             self._entries.pop(job_id, None)
-            self._foreign.add(job_id)
+            if listed_as is not None and epoch == self._epoch:  # or its id may yet be given to a job of ours
+                self._foreign.add(job_id)
         else:
             self._record(job_id, _Entry(view, listed_as, began, epoch))
         return view
@@ -151,6 +152,7 @@ class JobBoard:
     def _report(self, trouble: str) -> None:
         if trouble:
             self._doubt()
+            self.listed = {}
         if trouble != self.trouble:
             log.log(logging.WARNING if trouble else logging.INFO, "%s", trouble or "Slurm answers again")
             self.trouble = trouble

@@ -17,6 +17,7 @@ _FIRST_PAUSE, _LAST_PAUSE = 0.1, 30
 @dataclass
 class _Stranded:
     tried: set[str] = field(default_factory=set)
+    tries: int = 0
     next_try: float = 0
 
 
@@ -54,12 +55,14 @@ class Nominations:
             return None
         candidates = self._inventory.nodes_that_fit(pod) if pod.claim else filter(None, [pod.granted_node])
         node = next((name for name in candidates if name not in stranded.tried), None)
-        if node is None:
-            return None
+        record = self._cluster.snapshot.gpu_nodes.get(node or "")
+        if node is None or (record and record.allocations_of(pod_uid)):
+            return None  # a change to the pod would defeat the bind that has allotted this
         now = self._cluster.snapshot.now()
         if now < stranded.next_try:
             return stranded.next_try - now
         await self._cluster.pods.nominate(pod, node)
-        stranded.next_try = now + min(_LAST_PAUSE, _FIRST_PAUSE * 2.0 ** min(len(stranded.tried), 16))
+        stranded.next_try = now + min(_LAST_PAUSE, _FIRST_PAUSE * 2.0 ** min(stranded.tries, 16))
+        stranded.tries += 1
         stranded.tried.add(node)
         return stranded.next_try - now

@@ -29,6 +29,7 @@ class Machine:
 
     def boot(self):
         self._boots += 1
+        self.hardware.reload_driver(renumber=True)
         self._up, self._host = True, host.boot(self._world.folder / self.name) if self._node.gpus == "carved" else None
         if self._host:
             (self._host.proc / "sys/kernel/random/boot_id").write_text(str(self._boots))
@@ -42,7 +43,6 @@ class Machine:
         for task in self._pods.values():
             task.cancel()
         self._pods, self.containers, self._up = {}, {}, False
-        self.hardware.reload_driver(renumber=True)
         if noticed:
             self._report("Unknown")
 

@@ -148,7 +148,8 @@ class Promises:
         named = {
             pod["metadata"]["labels"].get(names.JOB) for pod in api.all("pods") if pod["status"]["phase"] != "Succeeded"
         }
-        self.hold(4, all(str(job.id) in named for job in self._our_jobs()), "a job has no pod")
+        for job in self._our_jobs():
+            self.hold(4, str(job.id) in named, f"job {job.id} has no pod: {job.comment}")
 
     def check_nothing_is_left(self):
         world = self._world
