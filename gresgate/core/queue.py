@@ -34,9 +34,9 @@ class Queue:
         self._pods: dict[str, Pod] = {}
 
     def add(self, pod: Pod) -> None:
+        line = self._lines.get(_kind(pod)) or Line()  # a line of one keeps its outlook when that pod changes
         self.remove(pod.key)
-        self._pods[pod.key] = pod
-        line = self._lines.setdefault(_kind(pod), Line())
+        self._pods[pod.key], self._lines[_kind(pod)] = pod, line
         insort(line.pods, pod, key=_RANK)
         line.newcomers.add(pod.key)
 

@@ -118,7 +118,7 @@ class Api:
 
     @staticmethod
     def _check(old, expected):
-        if any(expected.get(key) not in (None, old["metadata"][key]) for key in ("uid", "resourceVersion")):
+        if any(expected.get(key) not in (None, "", old["metadata"][key]) for key in ("uid", "resourceVersion")):
             raise Conflict("the object has changed")
 
     def _store(self, plural, old, new, actor):

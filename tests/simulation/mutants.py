@@ -63,7 +63,7 @@ MUTANTS = {
     "a job label is written unconditionally": (
         "gresgate.reconcilers.jobs.submitter:Submitter.seat",
         "await self._cluster.pods.mark(pod,",
-        "await self._cluster.pods.mark(await self._cluster.pods.read(pod.ref) or pod,",
+        "await self._cluster.pods.mark(replace(pod, version=''),",
     ),
     "a job is cancelled when its pod starts terminating": (
         "gresgate.core.orphans:holds_job_until",

@@ -96,7 +96,8 @@ class Scheduler:
             try:
                 if replica.chooser.ready and offered:
                     node = replica.chooser.choose(pod, offered).node or world.rng.choice(offered)
-                    await asyncio.wait([replica.bind(pod, node)], timeout=10)
+                    _, slow = await asyncio.wait([replica.bind(pod, node)], timeout=10)
+                    await asyncio.sleep(15 if slow else 0)  # as when its replica froze, and another must take over
                 await asyncio.sleep(1.5)
             except Unfit as why:
                 refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}

@@ -73,7 +73,9 @@ class Storm:
         }
         world.create_pod("default", {"containers": [container({})], "nodeName": "hpc-0"})
         world.add_replica().lead()
-        world.add_replica()
+        second = world.add_replica()
+        if self.rng.random() < 0.4:
+            second.lead()
 
     async def _until_quiet(self):
         for _ in range(PATIENCE_SECONDS // 5):

@@ -111,7 +111,7 @@ def test_dedicated_pools_survive_a_crash_after_any_write(tmp_path):
 
 
 def test_shared_pools_survive_a_crash_after_any_write(tmp_path):
-    assert crash_after_each_write(slice_pods_whose_first_choice_is_sold_out, tmp_path) > 50
+    assert 50 < crash_after_each_write(slice_pods_whose_first_choice_is_sold_out, tmp_path) < 150
 
 
 def test_an_admins_change_replaces_an_idle_shared_node_and_a_protected_or_unreadable_one_stays(tmp_path):

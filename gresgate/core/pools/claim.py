@@ -33,7 +33,7 @@ class Phase(StrEnum):
     DELETING = "Deleting"
 
 
-class ClaimStatus(Record, frozen=True):
+class ClaimStatus(Record, frozen=True, omit_defaults=False):
     """Times are seconds since the epoch."""
 
     phase: Phase = Phase.PENDING
