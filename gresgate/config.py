@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from gresgate.core.errors import Invalid
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.profiles import parse_profile
 from gresgate.core.tenants import Seconds, Section, Tenant, UserName
+from gresgate.documents import documents_in
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"
 
@@ -147,6 +149,10 @@ class PoolSettings(PoolTiming):
     gke: GkeSettings | None = None
     cluster_api: ClusterApiSettings | None = None
 
+    @property
+    def providers(self) -> list[str]:
+        return [name for name, section in (("GKE", self.gke), ("ClusterAPI", self.cluster_api)) if section]
+
 
 class Settings(Section):
     installation: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
@@ -183,25 +189,32 @@ for _kind in ("int", "float", "bool", "timestamp"):
 
 
 def load_settings(path: Path | None, environment: Mapping[str, str]) -> Settings:
-    try:
+    source = str(path or "configuration")
+    with _naming(source):
         given = _read(path) if path else {}
+    return settings_from(given, environment, source)
+
+
+def settings_from(given: dict[str, Any], environment: Mapping[str, str], source: str = "configuration") -> Settings:
+    with _naming(source):
         for variable, value in sorted(environment.items()):
             if variable.startswith(_ENVIRONMENT_PREFIX):
                 _override(given, variable.removeprefix(_ENVIRONMENT_PREFIX).lower().split("__"), value)
         return Settings.model_validate(given)
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
-        problems = "; ".join(_explain(problem) for problem in error.errors())
-        raise Invalid(f"{path or 'configuration'}: {problems}") from None
+        raise Invalid(f"{source}: {'; '.join(_explain(problem) for problem in error.errors())}") from None
     except (OSError, UnicodeError, yaml.YAMLError, RecursionError, Invalid) as error:
-        raise Invalid(f"{path or 'configuration'}: {error}") from None
+        raise Invalid(f"{source}: {error}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
-    raw = path.read_bytes()
-    text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
-    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    documents = documents_in(path.read_bytes(), _Loader)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise Invalid("expected one mapping of keys to values")
     return documents[0]

@@ -2,13 +2,28 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-REQUEST_SECONDS = Histogram("gresgate_request_seconds", "Time to answer the API server or the scheduler", ["route"])
-WAITING_PODS = Gauge("gresgate_waiting_pods", "Pods that wait, by the reason shown on them", ["reason"])
+_FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_WAITS = (1, 2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
+
+REQUEST_SECONDS = Histogram(
+    "gresgate_request_seconds", "Time to answer the API server or the scheduler", ["route"], buckets=_FAST
+)
+GATE_SECONDS = Histogram(
+    "gresgate_gate_seconds", "Time from a pod's creation until its gate is removed", buckets=_WAITS
+)
+WAITING_PODS = Gauge("gresgate_waiting_pods", "Pods that wait, by reason and largest profile", ["reason", "profile"])
+OLDEST_WAIT = Gauge("gresgate_oldest_wait_seconds", "The age of the oldest pod that waits", ["reason"])
+FRAGMENTATION = Gauge("gresgate_fragmentation_ratio", "The share of free slots that lie on GPUs in partial use")
+CLOSED_NODES = Gauge("gresgate_closed_nodes", "Carved nodes that can take no pod")
+CLOUD_POOLS = Gauge("gresgate_cloud_pools", "NodePoolClaims, by phase", ["phase"])
 EVICTIONS = Counter("gresgate_evictions", "Pods deleted because their job or their slice was lost", ["reason"])
+POOL_DELETIONS = Counter("gresgate_pool_deletions", "Cloud pools whose deletion was accepted")
 WITHHELD = Counter("gresgate_withheld_changes", "Changes not made: paused, observing, or held by the brake", ["why"])
+BRAKED_PODS = Gauge("gresgate_braked_pods", "Pods whose deletion waits for an admin to confirm it")
 RESTARTS = Counter("gresgate_loop_restarts", "Times that a loop died and all started again")
 ERRORS = Counter("gresgate_reconcile_errors", "Failed passes, each of which is retried", ["loop"])
 SLURM_CALLS = Counter("gresgate_slurm_calls", "Requests to Slurm", ["call"])
 SLURM_POLLED = Gauge("gresgate_slurm_polled_timestamp_seconds", "When Slurm last listed its jobs")
+SLURM_AGE = Gauge("gresgate_slurm_state_age_seconds", "The age of the leader's list of jobs; 0 on other replicas")
 LEADER = Gauge("gresgate_leader", "1 on the replica that runs the loops")
 CERTIFICATE_EXPIRY = Gauge("gresgate_certificate_expiry_timestamp_seconds", "When the serving certificate expires")

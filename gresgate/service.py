@@ -29,8 +29,11 @@ from gresgate.reconcilers.leader import lead
 from gresgate.slurm.api import Slurm
 from gresgate.slurm.library import LibrarySlurm
 from gresgate.slurm.rest import RestSlurm
+from gresgate.status.answers import Answers
 from gresgate.status.debug import debug_routes
+from gresgate.status.gauges import refresh_gauges
 from gresgate.status.health import health_routes
+from gresgate.status.journal import Journal
 from gresgate.webhook.routes import webhook_routes
 
 _DRAIN_SECONDS = 5
@@ -49,13 +52,17 @@ async def serve(settings: Settings, identity: str) -> None:
         cluster, chooser = Cluster(watched, snapshot), Chooser(snapshot)
         keeper = CertificateKeeper(kube, settings.namespace, settings.webhook)
         lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, providers, settings))
-        loops = Supervisor(snapshot, chooser, keeper, lease)
+        journal, answers = Journal(snapshot), Answers(snapshot, lambda: chooser.inventory, settings)
+        loops = Supervisor(snapshot, chooser, keeper, lease, journal)
 
-        health = health_routes(snapshot, loops, {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set})
-        admission = webhook_routes(settings, lambda: snapshot.pools if snapshot.pools.synced.is_set() else None)
+        checks = {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set}
+        profiles = settings.mig.profiles
+        health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, profiles))
+        pools = snapshot.pools
+        admission = webhook_routes(settings, lambda: pools if pools.synced.is_set() else None, answers.answer)
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
         # Debug routes take bearer tokens, so they are served over TLS alone.
-        over_tls = [admission, debug_routes(kube, snapshot), health]
+        over_tls = [admission, debug_routes(kube, snapshot, journal), health]
         await run_all(
             _Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
             _Listener(settings.extender.host, settings.extender.port, [extender]),

@@ -1,12 +1,12 @@
 """The node that the agent runs on: where things are, and what would make carving unsafe."""
 
-import re
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gresgate.core.node import Node
+from gresgate.core.runtimes import cdi_support
 
 # The first hands out any slice that it finds, and the second destroys them all when it starts.
 _RIVALS = {
@@ -57,18 +57,17 @@ class Host:
 
     def _runtime_without_cdi(self, runtime: str) -> str:
         """A runtime without CDI drops the devices silently, and the pod would run with no slice."""
-        match = re.match(r"([\w-]+)://v?(\d+)\.(\d+)", runtime)
-        name, version = (match[1], (int(match[2]), int(match[3]))) if match else ("", (0, 0))
-        if name == "cri-o" and version >= (1, 24):
+        support = cdi_support(runtime)
+        if support == "always":
             return ""
-        if name != "containerd" or version < (1, 7):
+        if support == "none":
             return f"the runtime {runtime!r} cannot do CDI; use containerd 1.7 or CRI-O 1.24, or later"
         path = self.root / self.containerd_config.lstrip("/")
         try:
             enabled = self._enable_cdi(path)
         except (OSError, ValueError) as error:
             return f"cannot tell whether containerd does CDI: {path}: {error}"
-        if enabled is False or (enabled is None and version < (2, 0)):
+        if enabled is False or (enabled is None and support == "optional"):
             return f"containerd has CDI off; set enable_cdi = true for its CRI plugin in {path}, and restart it"
         return ""
 

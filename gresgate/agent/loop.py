@@ -53,6 +53,9 @@ class Agent:
                 await asyncio.wait([loops])
                 await self._turn.acquire()  # a pass must not outlive its agent
 
+    def record(self) -> GpuNode | None:
+        return self._records.get(self._name)
+
     async def prepare(self, claim: Claim) -> Prepared:
         answer: asyncio.Future[Prepared | None] = asyncio.get_running_loop().create_future()
         self._preparing[answer] = claim

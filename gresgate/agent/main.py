@@ -1,17 +1,27 @@
 """Puts an agent together."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from gresgate.agent.carver import Carver
 from gresgate.agent.host import Host
 from gresgate.agent.loop import Agent
+from gresgate.agent.metrics import SliceOwners, exporting
 from gresgate.agent.plugin import serving
 from gresgate.kube.client import Kube
 from gresgate.nvml.api import Hardware
 
 
-async def run_agent(node: str, kubeconfig: Path | None, hardware: Hardware, host: Host, kubelet_dir: Path) -> None:
+async def run_agent(
+    node: str,
+    kubeconfig: Path | None,
+    hardware: Hardware,
+    host: Host,
+    kubelet_dir: Path,
+    metrics_at: tuple[str, int] | None = None,
+) -> None:
     async with Kube(kubeconfig) as kube:
         agent = Agent(kube, node, Carver(hardware, host))
         async with serving(agent, kubelet_dir):
-            await agent.run()
+            with exporting(SliceOwners(agent.record), *metrics_at) if metrics_at else nullcontext():
+                await agent.run()

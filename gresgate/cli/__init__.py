@@ -1,19 +1,38 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import os
+import shlex
+import sys
+
 import typer
 
-from gresgate.cli import bench, daemons, lab, maintenance
+from gresgate.cli import bench, daemons, inspection, lab, maintenance
 
 app = typer.Typer(
     help="Gates Kubernetes pods on Slurm jobs and on MIG slices carved on demand.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
-app.command()(daemons.serve)
-app.command()(daemons.agent)
+app.command()(inspection.explain)
+app.command()(inspection.status)
+app.command()(inspection.doctor)
 app.command()(maintenance.pause)
 app.command()(maintenance.resume)
 app.command()(maintenance.uninstall)
+app.command()(daemons.serve)
+app.command()(daemons.agent)
 app.command()(lab.demo)
 app.add_typer(lab.app, name="lab")
 app.add_typer(bench.app, name="bench")
+
+
+def as_kubectl_plugin() -> None:
+    app(prog_name="kubectl gresgate")
+
+
+def complete_for_kubectl() -> None:
+    """kubectl gives the words so far as arguments, and takes one candidate a line."""
+    words = ["gresgate", *sys.argv[1:]]
+    os.environ.update(_GRESGATE_COMPLETE="complete_bash", COMP_WORDS=shlex.join(words), COMP_CWORD=str(len(words) - 1))
+    app(prog_name="gresgate")

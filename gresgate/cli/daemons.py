@@ -38,6 +38,8 @@ def agent(
     kubelet_dir: Annotated[Path, typer.Option(help="The kubelet's root folder.")] = Path("/var/lib/kubelet"),
     root: Annotated[Path, typer.Option(help="Where the node's /proc, /run and /etc are.")] = Path("/"),
     containerd_config: Annotated[str, typer.Option(help="Read to see that CDI is on.")] = "/etc/containerd/config.toml",
+    metrics_host: Annotated[str, typer.Option(help="Where /metrics listens.")] = "127.0.0.1",
+    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 means no /metrics.")] = 0,
 ) -> None:
     """Carve this node's GPUs through NVML, and serve its kubelet as a DRA plugin."""
     from gresgate.agent.host import Host
@@ -47,4 +49,5 @@ def agent(
 
     host = Host(root, containerd_config)
     with reporting(DriverReplaced):
-        run_daemon(run_agent(node, kubeconfig, Nvml(host.proc), host, kubelet_dir))
+        metrics_at = (metrics_host, metrics_port) if metrics_port else None
+        run_daemon(run_agent(node, kubeconfig, Nvml(host.proc), host, kubelet_dir, metrics_at))

@@ -147,9 +147,19 @@ def cloud(folder: Folder, output: Output = Format.TEXT) -> None:
     emit(output, pools, "\n".join([heading, *rows]))
 
 
-def demo(slurm: Slurm = None) -> None:
+@app.command()
+def page(folder: Folder) -> None:
+    """Print the address of the live page, with a token that may read nothing else."""
+    with _opened(folder) as lab:
+        typer.echo(lab.page_address())
+
+
+def demo(
+    slurm: Slurm = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the lab up, with its live page.")] = False,
+) -> None:
     """Start a lab, show what gresgate does in it, and clean up."""
     with in_lab():
         from gresgate.lab.demo import run_demo
 
-        run_demo(_slurm_to_use(slurm))
+        run_demo(_slurm_to_use(slurm), keep)

@@ -127,7 +127,7 @@ class Cache(Generic[_R]):
         version, clock = None, asyncio.get_running_loop().time
         while True:
             try:
-                version = version or await self._list()
+                version = version or await self.fill()
                 async for event in self._kube.watch(self.path, self._query, version):
                     version, self._heard_at = self._apply(event), clock()
                 self._heard_at = clock()
@@ -137,7 +137,8 @@ class Cache(Generic[_R]):
                 log.warning("watching %s: %s", self.path, error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _list(self) -> str:
+    async def fill(self) -> str:
+        """Lists once, and returns the version from which to watch."""
         unseen = set(self._records)
         async for page in self._kube.pages(self.path, self._query):
             for record in filter(None, map(self._decode, page.items or ())):

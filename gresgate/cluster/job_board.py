@@ -80,17 +80,23 @@ class JobBoard:
         return view
 
     async def run(self) -> None:
-        while True:
-            try:
-                await self._poll()
-            except SlurmError as error:
-                self._report(str(error))
-            await asyncio.sleep(self._poll_seconds)
+        self._polled_at = self._snapshot.now()
+        metrics.SLURM_AGE.set_function(lambda: self._snapshot.now() - self._polled_at)
+        try:
+            while True:
+                try:
+                    await self._poll()
+                except SlurmError as error:
+                    self._report(str(error))
+                await asyncio.sleep(self._poll_seconds)
+        finally:
+            metrics.SLURM_AGE.set_function(float)
 
     async def _poll(self) -> None:
         epoch = self._epoch
         self.listed = await self._slurm.states()
-        metrics.SLURM_POLLED.set(self._snapshot.now())
+        self._polled_at = self._snapshot.now()
+        metrics.SLURM_POLLED.set(self._polled_at)
         self._report("")
         in_use = set(self._snapshot.pods_of_job)
         self._foreign &= self.listed.keys()

@@ -47,6 +47,7 @@ class Pods:
 
     async def ungate(self, pod: Pod) -> None:
         await self._patch(pod, "", {}, spec={"schedulingGates": [{"name": names.GATE, "$patch": "delete"}]})
+        metrics.GATE_SECONDS.observe(self._snapshot.now() - pod.created)
 
     async def steer(self, pod: Pod, selector: Mapping[str, str], taints: Iterable[Taint]) -> Pod:
         """Only a gated pod's selector can be added to."""

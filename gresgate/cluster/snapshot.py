@@ -45,12 +45,18 @@ class Snapshot:
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
+        self._unbound = self.pods.index(lambda pod: pod.awaits_node)
+        self.pods_by_brake = self.pods.index(lambda pod: pod.brake)
         self.pods_of_pool = self.pods.index(lambda pod: pod.pool)
         self.nodes_of_pool = self.nodes.index(lambda node: node.provisioned)
 
     @property
     def is_synced(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
+
+    @property
+    def waiting(self) -> list[Pod]:
+        return self._unbound[True]
 
     @property
     def switches(self) -> Switches:

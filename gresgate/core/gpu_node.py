@@ -24,6 +24,10 @@ class Model(Record, frozen=True, cache_hash=True):
     name: str
     profiles: tuple[Profile, ...] = ()
 
+    @property
+    def slots(self) -> int:
+        return max((start + profile.size for profile in self.profiles for start in profile.starts), default=0)
+
 
 class Place(Record, frozen=True):
     """Identifies a slice. MIG UUIDs cannot, for they repeat when slices are made again."""

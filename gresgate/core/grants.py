@@ -12,6 +12,7 @@ from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm_nodes import NodeMap
 
 _ESTIMATE_STEP = 300  # the estimate drifts with every backfill cycle, and each change is a write
+_NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
 
 
 class Obstacle(NamedTuple):
@@ -23,7 +24,7 @@ class Obstacle(NamedTuple):
 def why_pending(job: Job, now: float) -> Verdict:
     reason = f" ({job.reason})" if job.reason not in ("", "None") else ""
     estimate = ""
-    if "PENDING" in job.states and job.start_time > now:
+    if "PENDING" in job.states and 0 < job.start_time - now < _NO_ESTIMATE:
         start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
         estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
     return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")

@@ -81,6 +81,7 @@ class Pod(Record, frozen=True):
     shown: tuple[str, str] | None = None  # the reason and message with which it is said to wait
     unschedulable: str = ""  # the scheduler's last complaint
     disrupted: bool = False
+    disruption: tuple[str, str] | None = None
 
     needs_job: bool = False
     controller: OwnerReference | None = None
@@ -101,6 +102,7 @@ class Pod(Record, frozen=True):
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
         waiting = status.condition(names.ADMITTED, "False")
         refusal = status.condition("PodScheduled", "False")
+        doomed = status.condition("DisruptionTarget", "True")
         needs_job = names.NEEDS_JOB in meta.annotations
         needs_pool = names.NEEDS_POOL in meta.annotations
         job = meta.labels.get(names.JOB, "")
@@ -120,7 +122,8 @@ class Pod(Record, frozen=True):
             kill_time=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
             shown=_shared((waiting.reason, waiting.message)) if waiting else None,
             unschedulable=refusal.message if refusal and refusal.reason == "Unschedulable" else "",
-            disrupted=status.condition("DisruptionTarget", "True") is not None,
+            disrupted=doomed is not None,
+            disruption=(doomed.reason, doomed.message) if doomed else None,
             needs_job=needs_job,
             controller=meta.controller if needs_job or needs_pool else None,
             notes=job_notes(meta.labels | meta.annotations) if needs_job or needs_pool else {},

@@ -50,6 +50,16 @@ class Reason(StrEnum):
     GANG_TIMED_OUT = "GangTimedOut"
     SLICE_LOST = "SliceLost"
 
+    # Only in explanations.
+    NOT_SEEN = "NotSeenYet"
+    NOT_MANAGED = "NotManaged"
+    UNSCHEDULABLE = "Unschedulable"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    FINISHED = "Finished"
+    TERMINATING = "Terminating"
+    REFUSED = "Refused"
+
 
 class Verdict(NamedTuple):
     reason: Reason

@@ -17,7 +17,7 @@ class Room:
     def __init__(self, node: Node, record: GpuNode) -> None:
         self.node = node
         self.record = record
-        self.closed = _why_closed(node, record)
+        self.closed = why_closed(node, record)
         self._recorded = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices))
         self.gpus = self._recorded
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
@@ -78,7 +78,7 @@ def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]
     return gpus
 
 
-def _why_closed(node: Node, record: GpuNode) -> str:
+def why_closed(node: Node, record: GpuNode) -> str:
     status = record.status
     if not record.spec.carve:
         return "its pool does not carve it"

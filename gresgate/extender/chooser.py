@@ -18,14 +18,14 @@ _HOLD_SECONDS = 10
 class Chooser:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._inventory = Inventory()
+        self.inventory = Inventory()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self.ready = False
 
     async def run(self) -> None:
         await self._snapshot.synced()
-        self._inventory = Inventory()
-        with self._snapshot.feeding(self._inventory):
+        self.inventory = Inventory()
+        with self._snapshot.feeding(self.inventory):
             try:
                 self.ready = True
                 await asyncio.Future()
@@ -35,12 +35,12 @@ class Chooser:
     def consider(self, pod: Pod, offered: Collection[str]) -> Placement:
         """Raises Unfit."""
         self.let_go(pod.key)
-        return choose(pod, offered, self._inventory, self._snapshot.nodes.get, self._snapshot.pods_on.__getitem__)
+        return choose(pod, offered, self.inventory, self._snapshot.nodes.get, self._snapshot.pods_on.__getitem__)
 
     def choose(self, pod: Pod, offered: Collection[str]) -> Placement:
         placement = self.consider(pod, offered)
         if placement.places:
-            self._inventory.hold(pod, placement)
+            self.inventory.hold(pod, placement)
             self._expiries[pod.key] = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self.let_go, pod.key)
         return placement
 
@@ -55,4 +55,4 @@ class Chooser:
     def let_go(self, pod_uid: str) -> None:
         if expiry := self._expiries.pop(pod_uid, None):
             expiry.cancel()
-            self._inventory.let_go(pod_uid)
+            self.inventory.let_go(pod_uid)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from gresgate.kube.credentials import Credentials
-from gresgate.kube.errors import Conflict, Denied, Expired, KubeError, NotFound, NotServed
+from gresgate.kube.errors import BadRequest, Conflict, Denied, Expired, KubeError, NotFound, NotServed
 
 _T = TypeVar("_T")
 Json = dict[str, Any]
@@ -167,7 +167,7 @@ def _error(code: int, body: bytes) -> KubeError:
         status = _Status(f"HTTP {code}: {body[:200].decode(errors='replace')}")
     if code == 404:
         return NotFound(status.message) if status.details.name else NotServed(status.message)
-    return {403: Denied, 409: Conflict, 410: Expired, 422: Denied}.get(code, KubeError)(status.message)
+    return {400: BadRequest, 403: Denied, 409: Conflict, 410: Expired, 422: Denied}.get(code, KubeError)(status.message)
 
 
 def _decode(body: bytes | Raw, kind: type[_T]) -> _T:

@@ -18,5 +18,9 @@ class Denied(KubeError):
     """RBAC, a quota, a policy or validation refused the request."""
 
 
+class BadRequest(KubeError):
+    """The request made no sense, or a webhook refused it."""
+
+
 class Expired(KubeError):
     """A watch or a list cannot go on from its version."""

@@ -1,5 +1,6 @@
 """A tour of gresgate. Each line is printed when what it says has been seen to happen."""
 
+import shlex
 import shutil
 import tempfile
 import time
@@ -25,22 +26,27 @@ _COLOURS = {1: "green", 2: "cyan", 4: "yellow", 8: "magenta"}
 _PODS = {"train": "3g.40gb", "serve": "2g.20gb", "chat": "1g.10gb", "embed": "1g.10gb"}
 
 
-def run_demo(slurm: Literal["real", "sim"]) -> None:
+def run_demo(slurm: Literal["real", "sim"], keep: bool = False) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
     home = Path(tempfile.mkdtemp(prefix="gresgate-demo-"))
-    lab, failed = None, False
+    lab, failed, kept = None, False, False
     try:
         lab = up(home, Shape(slurm=slurm, cloud=True), lambda step: console.print(step, style="dim"))
-        _Tour(lab, console).give()
+        tour = _Tour(lab, console)
+        tour.give()
+        if keep:
+            tour.leave_things_to_see()
+            kept = True
     except LabError as error:
         failed = True
         raise LabError(f"{error}\nThe logs are kept in {home}") from None
     finally:
-        if lab:
+        if lab and not kept:
             lab.down()
-        if not failed:
+        if not (failed or kept):
             shutil.rmtree(home)
-    console.print("\nEvery step passed, and the lab is gone. To explore one: gresgate lab up --dir DIR", style="bold")
+    if not kept:
+        console.print("\nEvery step passed, and the lab is gone. To explore one: gresgate demo --keep", style="bold")
 
 
 class _Tour:
@@ -71,6 +77,20 @@ class _Tour:
             self._console.print(f"\n{number}. {title}", style="bold")
             self._began = time.monotonic()
             step()
+
+    def leave_things_to_see(self) -> None:
+        self._mig.create("large", {"7g.80gb": 1})
+        for name in ("first", "second"):
+            self._hpc.create(name, {"gpu": 1})
+        self._tpu.create_job("train", tpu_pod("2x4"), pods=2)
+        self._console.print(
+            "\nEvery step passed. The lab stays up, with some pods that run and some that wait.", style="bold"
+        )
+        self._console.print(f"The live page, under the lab's own certificate:\n  {self._lab.page_address()}")
+        commands = ("gresgate status", "gresgate explain -n mig large", "gresgate doctor", "gresgate lab down")
+        self._console.print(
+            "\n  ".join(["In a shell:", f". {shlex.quote(str(self._lab.plan.home / 'env'))}", *commands])
+        )
 
     def _pack(self) -> None:
         for name, profile in _PODS.items():

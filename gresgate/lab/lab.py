@@ -80,6 +80,17 @@ class Lab:
             raise Invalid("this lab has no cloud; start one with --cloud gke")
         return list(self.order("cloud", "pools"))
 
+    def page_address(self) -> str:
+        subject = {"kind": "ServiceAccount", "namespace": "default", "name": "visitor"}
+        binding = {"roleRef": {"kind": "ClusterRole", "name": "gresgate-debug"}, "subjects": [subject]}
+        accounts = paths.namespaced("v1", "default", "serviceaccounts")
+        for path, body in ((accounts, {}), ("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)):
+            if not self.api.find(paths.named(path, "visitor")):
+                self.api.create(path, {"metadata": {"name": "visitor"}, **body})
+        return (
+            f"https://127.0.0.1:{self.plan.ports['webhook-0']}/debug/#token={self.api.token_for('default', 'visitor')}"
+        )
+
     def order(self, part: str, action: str, **arguments: object) -> Any:
         """Calls a public method of a played Machine, the cloud or the simulated Slurm."""
         transport = httpx.HTTPTransport(uds=str(self.plan.control_socket), verify=False)

@@ -4,6 +4,7 @@ import secrets
 import shlex
 import shutil
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -133,6 +134,9 @@ def _write_environment(lab: Lab) -> None:
     programs.mkdir()
     for name in ("kubectl", "helm"):
         (programs / name).symlink_to(tool(name))
+    for name in ("gresgate", "kubectl-gresgate", "kubectl_complete-gresgate"):
+        if (script := Path(sysconfig.get_path("scripts"), name)).exists():
+            (programs / name).symlink_to(script)
     variables = {"KUBECONFIG": plan.kubeconfig, "GRESGATE_LAB": plan.home, **(slurm.environment if slurm else {})}
     path = f"{programs}:{slurm.programs}" if slurm else str(programs)
     lines = [f"export {name}={shlex.quote(str(value))}\n" for name, value in variables.items()]

@@ -1,15 +1,20 @@
 """What a replica sees, for those whom Kubernetes allows to `get` the path."""
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.responses import HTMLResponse
 
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core.pod import Pod
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import KubeError
+from gresgate.status import page
+from gresgate.status.journal import Journal
 from gresgate.web import reply
 
 
-def debug_routes(kube: Kube, snapshot: Snapshot) -> APIRouter:
+def debug_routes(kube: Kube, snapshot: Snapshot, journal: Journal) -> APIRouter:
     async def guard(request: Request) -> None:
         try:
             await _authorize(kube, request)
@@ -18,13 +23,26 @@ def debug_routes(kube: Kube, snapshot: Snapshot) -> APIRouter:
         if not snapshot.is_synced:
             raise HTTPException(503, "the caches have not synced yet")
 
-    routes = APIRouter(prefix="/debug", dependencies=[Depends(guard)])
+    routes, guarded = APIRouter(prefix="/debug"), [Depends(guard)]
 
-    @routes.get("/pods")
+    @routes.get("/")
+    async def live_page(request: Request) -> Response:
+        """A browser sends no token for a page, so a refusal has the same body. It holds no data, and asks for one."""
+        try:
+            await guard(request)
+        except HTTPException as refusal:
+            return HTMLResponse(page.HTML, refusal.status_code, {**page.HEADERS, **(refusal.headers or {})})
+        return HTMLResponse(page.HTML, headers=page.HEADERS)
+
+    @routes.get("/view", dependencies=guarded)
+    async def view(text: str = "", number: Annotated[int, Query(alias="page", ge=0)] = 0) -> Response:
+        return reply(page.view(snapshot, journal, text, number))
+
+    @routes.get("/pods", dependencies=guarded)
     async def pods() -> Response:
         return reply([_summary(pod) for pod in sorted(snapshot.pods, key=lambda pod: pod.rank)])
 
-    @routes.get("/nodes")
+    @routes.get("/nodes", dependencies=guarded)
     async def nodes() -> Response:
         return reply([{"name": node.key, "spec": node.spec, "status": node.status} for node in snapshot.gpu_nodes])
 

@@ -1,19 +1,21 @@
 """Health, readiness and metrics."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.cluster.supervisor import Supervisor
-from gresgate.core.reasons import Reason
 
 
-def health_routes(snapshot: Snapshot, supervisor: Supervisor, checks: Mapping[str, Callable[[], bool]]) -> APIRouter:
+def health_routes(
+    snapshot: Snapshot,
+    supervisor: Supervisor,
+    checks: Mapping[str, Callable[[], bool]],
+    before_scrape: Callable[[], None] = lambda: None,
+) -> APIRouter:
     """Slurm is not among the checks: its outage must not take the webhook out of its Service."""
     routes = APIRouter()
 
@@ -34,9 +36,7 @@ def health_routes(snapshot: Snapshot, supervisor: Supervisor, checks: Mapping[st
     @routes.get("/metrics")
     async def prometheus() -> Response:
         if snapshot.is_synced:
-            waiting = Counter(pod.shown[0] for pod in snapshot.pods if pod.shown and pod.awaits_node)
-            for reason in Reason:
-                metrics.WAITING_PODS.labels(reason).set(waiting[reason])
+            before_scrape()
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     return routes

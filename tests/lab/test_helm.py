@@ -13,7 +13,7 @@ from gresgate.lab.plan import NAMESPACE, Shape
 from gresgate.lab.processes import output_of, wait_for
 from gresgate.lab.startup import lay_out
 from gresgate.lab.tools import tool
-from tests.support.labs import namespace
+from tests.support.labs import gresgate, namespace
 
 VALUES = {"installation": "prod", "image": "gresgate:1", "scheduler": {"image": "scheduler:1"}}
 
@@ -42,6 +42,8 @@ def test_install_upgrade_and_uninstall(bare, tmp_path):
 
     api, webhook = bare.api, paths.named(paths.WEBHOOKS, "gresgate")
     secret = paths.named(paths.namespaced("v1", NAMESPACE, "secrets"), "gresgate-tls")
+    before = gresgate(bare, "doctor")
+    assert (before.returncode, "gresgate is not installed" in before.stdout) == (0, True)
     helm("install", "gresgate", CHART, "--create-namespace", "-f", saved(tmp_path))
 
     # The webhook fails closed and nothing serves it, as in a cold cluster.

@@ -97,7 +97,7 @@ def test_a_pod_with_any_part_replaced_is_admitted_or_refused_with_a_message(path
         if isinstance(child := parent[key], dict | list) and child:
             parent, key = child, (sorted(child) if isinstance(child, dict) else range(len(child)))[step % len(child)]
     parent[key] = value
-    answer = _answer(_Request("1", namespace="hpc", object=holder["pod"]), SETTINGS, ())
+    answer = _answer(_Request("1", namespace="hpc", object=holder["pod"]), SETTINGS, (), explain=None)
     assert answer["allowed"] or answer["status"]["message"]
 
 

@@ -31,6 +31,10 @@ spec:
             - agent
             - {{ printf "--kubelet-dir=%s" .Values.agent.kubeletDir | quote }}
             - {{ printf "--containerd-config=%s" .Values.agent.containerdConfig | quote }}
+            - --metrics-host=0.0.0.0
+            - --metrics-port=8080
+          ports:
+            - {name: status, containerPort: 8080}
           env:
             - name: NODE_NAME
               valueFrom:

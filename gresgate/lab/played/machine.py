@@ -78,10 +78,11 @@ class Machine:
         with suppress(NotFound):
             await self._kube.patch(paths.named(paths.NODES, self._node.name) + "/status", patch, Json, Patch.STRATEGIC)
 
-    async def start_agent(self) -> None:
+    async def start_agent(self, metrics_port: int = 0) -> None:
         if self._node.gpus == "carved":
+            kubeconfig, metrics_at = self._root / "kubeconfig", ("127.0.0.1", metrics_port) if metrics_port else None
             self._begin(
-                "agent", run_agent(self._node.name, self._root / "kubeconfig", self._hardware, self._host, self._root)
+                "agent", run_agent(self._node.name, kubeconfig, self._hardware, self._host, self._root, metrics_at)
             )
 
     async def stop_agent(self) -> None:

@@ -11,7 +11,7 @@ from aiohttp import web
 from gresgate.core.gres import parse_gres
 from gresgate.kube.client import Json
 from gresgate.lab.plan import SLURM_USER, Plan
-from gresgate.lab.slurm.inventory import gres_of
+from gresgate.lab.slurm.inventory import PARTITIONS, gres_of
 from gresgate.lab.slurm.sim_cluster import Rejected, SimCluster, SimJob, SimNode
 
 _TICK_SECONDS = 0.05
@@ -68,6 +68,7 @@ class SimSlurm:
             r"GET job/{id:\d+}": self._job,
             r"POST job/{id:\d+}": self._update,
             r"DELETE job/{id:\d+}": self._kill,
+            "GET partitions/": self._partitions,
             "GET nodes/": self._nodes,
             "GET node/{name}": self._nodes,
             "POST node/{name}": self._update_node,
@@ -191,6 +192,9 @@ class SimSlurm:
         else:
             self._cluster.end(job, "CANCELLED")
         return {"status": []}
+
+    async def _partitions(self, _request: web.Request, _user: str) -> Json:
+        return {"partitions": [{"name": name} for name in PARTITIONS]}
 
     async def _nodes(self, request: web.Request, _user: str) -> Json:
         names = {request.match_info["name"]} if "name" in request.match_info else set(self._cluster.nodes)

@@ -41,12 +41,11 @@ class Leaks:
         if (wait := self._held_for(seen, cached)) > 0:
             terminating = any(pod.kill_time is not None for pod in cached)
             return min(wait, _TERMINATING_RECHECK_SECONDS) if terminating else None
-        job = None if tag.owner.uid in board.submitting else await board.read(job_id, seen.user)
-        if (
-            not isinstance(job, Job)
-            or self._tag_if_ours(job) != tag
-            or self._held_for(job, await self._live_pods(job_id, tag)) > 0
-        ):
+        if tag.owner.uid in board.submitting or self._held_for(seen, await self._live_pods(job_id, tag)) > 0:
+            return self._slurm.settings.poll_seconds
+        # Read last, for a cancel has no precondition, and the id may have gone to another job while pods were read.
+        job = await board.read(job_id, seen.user)
+        if not isinstance(job, Job) or self._tag_if_ours(job) != tag:
             return self._slurm.settings.poll_seconds
         await self._slurm.api.cancel(job)
         log.info("cancelled Slurm job %d of pod %s", job.id, tag.owner)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from gresgate import metrics
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.work import Work
 from gresgate.config import Settings
@@ -98,6 +99,7 @@ class PoolLifecycle:
                     await self._set_cordon(node, action is Action.CORDON)
             case Action.DELETE if facts.cloud and await claims.read(claim.key) == claim:
                 await provider.delete(facts.cloud)
+                metrics.POOL_DELETIONS.inc()
             case Action.CLOSE:
                 await claims.close(claim)
                 await claims.tell(

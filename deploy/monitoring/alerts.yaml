@@ -1,0 +1,68 @@
+# Prometheus alert rules. Each has an entry in docs/operations.md.
+groups:
+  - name: gresgate
+    rules:
+      - alert: GresgateHasNoLeader
+        expr: >-
+          (max(gresgate_leader) or vector(0)) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of gresgate leads"
+          runbook: docs/operations.md#gresgatehasnoleader
+      - alert: GresgateLoopsFail
+        expr: >-
+          sum(increase(gresgate_loop_restarts_total[15m])) > 0 or sum(rate(gresgate_reconcile_errors_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "gresgate's loops keep failing"
+          runbook: docs/operations.md#gresgateloopsfail
+      - alert: GresgateSlurmStateIsOld
+        expr: >-
+          max(gresgate_slurm_state_age_seconds) > 30
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "gresgate cannot read Slurm's jobs"
+          runbook: docs/operations.md#gresgateslurmstateisold
+      - alert: GresgateBrakeIsOn
+        expr: >-
+          max(gresgate_braked_pods) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods have lost their Slurm jobs, and their deletion waits for an admin"
+          runbook: docs/operations.md#gresgatebrakeison
+      - alert: GresgatePodsAreStuck
+        expr: >-
+          max by (reason) (gresgate_oldest_wait_seconds{reason=~"NotSeenYet|NodesUnavailable|ProfileNotListed|ClaimRefused|PoolFailed"}) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod has waited long with {{ $labels.reason }}"
+          runbook: docs/operations.md#gresgatepodsarestuck
+      - alert: GresgateNodesCannotCarve
+        expr: >-
+          max(gresgate_closed_nodes) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "A carved node can take no pod"
+          runbook: docs/operations.md#gresgatenodescannotcarve
+      - alert: GresgatePoolIsNotDeleted
+        expr: >-
+          max(gresgate_cloud_pools{phase="Deleting"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A cloud pool has been in deletion for an hour"
+          runbook: docs/operations.md#gresgatepoolisnotdeleted
+      - alert: GresgateCertificateExpires
+        expr: >-
+          min(gresgate_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook's certificate expires within a week"
+          runbook: docs/operations.md#gresgatecertificateexpires

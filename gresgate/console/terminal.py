@@ -1,0 +1,20 @@
+"""Text from the cluster, made safe for a terminal."""
+
+from collections.abc import Iterable
+
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """As kubectl draws one."""
+    drawn = Table(*headings, box=None, pad_edge=False)
+    for column in drawn.columns[:-1]:
+        column.no_wrap = True
+    for row in rows:
+        drawn.add_row(*(Text(printable("" if cell is None else str(cell))) for cell in row))
+    return drawn

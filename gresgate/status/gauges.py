@@ -1,0 +1,46 @@
+"""The metrics that are read off the caches at each scrape."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from gresgate import metrics
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.core.demand import Demand
+from gresgate.core.inventory import Inventory
+from gresgate.core.orphans import HELD
+from gresgate.core.pools.claim import Phase
+from gresgate.core.profiles import parse_profile
+from gresgate.core.reasons import Reason
+from gresgate.core.shortage import fragmentation
+
+_REASONS = set(Reason)
+
+
+def refresh_gauges(snapshot: Snapshot, inventory: Inventory, listed: Collection[str]) -> None:
+    waiting: Counter[tuple[str, Demand]] = Counter()
+    oldest: dict[str, float] = {}
+    for pod in snapshot.waiting:
+        reason = pod.shown[0] if pod.shown else Reason.UNSCHEDULABLE if pod.unschedulable else Reason.NOT_SEEN
+        if reason in _REASONS:
+            waiting[reason, pod.demand] += 1
+            oldest[reason] = min(pod.created, oldest.get(reason, pod.created))
+    metrics.WAITING_PODS.clear()
+    metrics.OLDEST_WAIT.clear()
+    for (reason, demand), pods in waiting.items():
+        metrics.WAITING_PODS.labels(reason, _profile(demand, listed)).inc(pods)
+        metrics.OLDEST_WAIT.labels(reason).set(snapshot.now() - oldest[reason])
+
+    rooms, phases = inventory.rooms.values(), Counter(claim.status.phase for claim in snapshot.claims)
+    metrics.FRAGMENTATION.set(fragmentation(Counter(layout for room in rooms for layout in room.gpus.values())))
+    metrics.CLOSED_NODES.set(sum(bool(room.closed and room.record.spec.carve) for room in rooms))
+    metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
+    for phase in Phase:
+        metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
+
+
+def _profile(demand: Demand, listed: Collection[str]) -> str:
+    """Users can make profile names up, so only listed ones become labels."""
+    if not demand.slices:
+        return "tpu" if demand.tpus else "gpu" if demand.gpus else "none"
+    largest = max(demand.profiles, key=parse_profile)
+    return largest if largest in listed else "other"

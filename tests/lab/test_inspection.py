@@ -1,0 +1,198 @@
+"""explain, status, doctor, the metrics and the examples, as users meet them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from gresgate.core.reasons import Reason
+from gresgate.kube import paths
+from gresgate.lab.plan import Shape
+from gresgate.lab.ports import allot_ports, is_listening
+from gresgate.lab.processes import wait_for
+from gresgate.lab.slurm.inventory import token
+from gresgate.lab.user import User, container
+from tests.support.labs import gresgate, metric, namespace
+
+SHAPE = Shape(slurm_nodes=2, slurm="real", cloud=True)
+EXAMPLES = Path(__file__).parents[2] / "deploy/examples"
+
+
+def shell(lab, script):
+    command = ["sh", "-ec", f'. "$1/env"; {script}', "sh", lab.plan.home]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HOME": str(lab.plan.home)})
+
+
+def report(lab, *words, **options):
+    return json.loads(gresgate(lab, *words, "-o", "json", **options).stdout)
+
+
+@pytest.fixture(scope="module")
+def rights(module_lab):
+    """A kubeconfig for each of Kubernetes' own roles, in namespace mig alone."""
+    api, kubeconfigs = module_lab.api, {}
+    for role in ("edit", "view"):
+        subject = {"kind": "ServiceAccount", "namespace": "mig", "name": role}
+        binding = {"metadata": {"name": role}, "roleRef": {"kind": "ClusterRole", "name": role}, "subjects": [subject]}
+        api.create(paths.namespaced("v1", "mig", "serviceaccounts"), {"metadata": {"name": role}})
+        api.create(paths.namespaced("rbac.authorization.k8s.io/v1", "mig", "rolebindings"), binding)
+        kubeconfigs[role] = path = api.write_kubeconfig(module_lab.plan.home / role, api.token_for("mig", role))
+        config = json.loads(path.read_text())
+        config["contexts"][0]["context"]["namespace"] = "mig"
+        path.write_text(json.dumps(config))
+    return kubeconfigs
+
+
+@pytest.fixture
+def crowd(lab, mig):
+    """Another tenant has a slice and a pod in the queue, and mig/mine waits behind it."""
+    other = namespace(lab, "secretive")
+    other.create("hidden-holder", {"4g.40gb": 1})
+    other.until_ready("hidden-holder")
+    other.create("hidden-waiter", {"7g.80gb": 1})
+    other.until_waiting("hidden-waiter", Reason.NO_SLICE_FREE)
+    mig.create("mine", {"4g.40gb": 1})
+    mig.until_waiting("mine", Reason.NO_SLICE_FREE)
+
+
+def test_a_tenant_learns_why_and_what_is_free_and_nothing_of_other_tenants(lab, crowd, rights):
+    told = report(lab, "explain", "mine", kubeconfig=rights["edit"])
+    assert (told["reason"], told["evidence"]["placeInQueue"]) == (Reason.NO_SLICE_FREE, 2)
+    assert told["evidence"]["freeSlices"]["3g.40gb"] == 1
+    assert "starting at slot 0" in told["evidence"]["whyItDoesNotFit"]
+    seen = json.dumps(told) + gresgate(lab, "status", kubeconfig=rights["edit"]).stdout
+    assert "mig/mine" in seen and "hidden" not in seen and "secretive" not in seen
+    assert report(lab, "explain", "mine", kubeconfig=rights["view"])["message"] == told["message"]
+    foreign = gresgate(lab, "explain", "-n", "secretive", "hidden-waiter", kubeconfig=rights["edit"])
+    assert (foreign.returncode, "forbidden" in foreign.stderr) == (1, True)
+    assert {item["name"] for item in report(lab, "explain", "-A")["items"]} == {"mine", "hidden-waiter"}
+
+
+def test_explain_follows_a_slurm_pod_from_the_queue_to_its_end(lab, hpc, slurm):
+    for name in ("first", "second"):
+        hpc.create(name, {"gpu": 1})
+        hpc.until_ready(name)
+    hpc.create("third", {"gpu": 1})
+    hpc.until_waiting("third", Reason.SLURM_PENDING, "(Resources)")
+    told = yaml.safe_load(shell(lab, "kubectl gresgate explain -n hpc pod/third -o yaml").stdout)
+    assert (told["reason"], told["evidence"]["slurmJob"]) == (Reason.SLURM_PENDING, hpc.job_of("third"))
+    assert report(lab, "explain", "-n", "hpc", "first")["reason"] == Reason.RUNNING
+    slurm.scancel(hpc.job_of("first"))
+    hpc.until_gone("first")
+    assert report(lab, "explain", "-n", "hpc", "first")["reason"] == Reason.JOB_ENDED
+    missing = gresgate(lab, "explain", "-n", "hpc", "fourth")
+    assert (missing.returncode, missing.stderr) == (1, "gresgate: there is no pod fourth in namespace hpc\n")
+
+
+def test_explain_says_what_manifests_would_meet_and_creates_nothing(lab):
+    def pod(limits):
+        return {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [container(limits)]}}
+
+    examples = [
+        yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
+        for name in ("slice-deployment", "slurm-gang", "tpu-job")
+    ]
+    jobs = [{"name": "workers", "template": {"spec": examples[2]["spec"]}}]
+    jobset = {"kind": "JobSet", "metadata": {"name": "set", "namespace": "tpu"}, "spec": {"replicatedJobs": jobs}}
+    listed = {
+        "kind": "List",
+        "items": [jobset, {"kind": "Service"}, pod({}), pod({"7g.80gb": 2}), pod({"1c.3g.40gb": 1})],
+    }
+    saved = "\ufeff" + yaml.safe_dump_all([*examples, None, listed]).replace("\n", "\r\n")
+    done = gresgate(lab, "explain", "-n", "mig", "-f", "-", "-o", "json", stdin=saved)
+    told = json.loads(done.stdout)["items"]
+    assert [item["reason"] for item in told] == [
+        *(Reason.ADMITTED, Reason.SLURM_PENDING, Reason.POOL_PROVISIONING, Reason.POOL_PROVISIONING),
+        *(Reason.ADMITTED, Reason.NEVER_FITS, Reason.REFUSED),
+    ]
+    assert "240 minutes" in told[1]["message"] and "2 x ct6e-standard-4t" in told[3]["message"]
+    assert (done.returncode, lab.api.items(paths.PODS), lab.api.items(paths.POOL_CLAIMS)) == (1, [], [])
+
+
+def test_status_draws_slots_with_their_owners_and_follows_changes(lab, crowd, mig):
+    drawing = gresgate(lab, "status").stdout
+    assert "secretive/hidden-holder 4g.40gb" in drawing and drawing.count("free") >= 4 and "\x1b" not in drawing
+    assert [row["pod"] for row in report(lab, "status")["queue"]] == ["secretive/hidden-waiter", "mig/mine"]
+    command = [sys.executable, "-m", "gresgate", "status", "--watch", f"--kubeconfig={lab.plan.kubeconfig}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:
+        try:
+            assert any("mig/mine" in line for line in watching.stdout)
+            mig.create("new", {"1g.10gb": 1})
+            assert any("[mig/new ]" in line for line in watching.stdout)
+        finally:
+            watching.terminate()
+
+
+def test_the_metrics_tell_who_waits_and_who_holds_which_slice(lab, crowd):
+    assert metric(lab, "gresgate_waiting_pods", reason=Reason.NO_SLICE_FREE, profile="7g.80gb") == 1
+    assert metric(lab, "gresgate_oldest_wait_seconds") > 0
+    assert metric(lab, "gresgate_fragmentation_ratio") == 1
+    assert 0 < metric(lab, "gresgate_slurm_state_age_seconds") < 30
+    port = allot_ports(["agent"])["agent"]
+    lab.order("mig-0", "stop_agent")
+    lab.order("mig-0", "start_agent", metrics_port=port)
+    wait_for(lambda: is_listening(port), "the agent's metrics")
+
+    def owners():
+        (family,) = text_string_to_metric_families(httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text)
+        return [(s.labels["pod_name"], s.labels["profile"]) for s in family.samples]
+
+    assert wait_for(owners, "an owner") == [("hidden-holder", "4g.40gb")]
+
+
+def findings(done):
+    return {f["check"]: f for f in json.loads(done.stdout)["findings"] if f["result"] != "ok"}
+
+
+def test_doctor_finds_a_healthy_lab_healthy(lab):
+    done = shell(lab, "gresgate doctor -o json")
+    assert (done.returncode, findings(done)) == (0, {})
+    assert len(json.loads(done.stdout)["findings"]) == 14
+
+
+def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
+    User(lab.api, "default").create("plugin", {}, {"app": "nvidia-device-plugin-daemonset"}, nodeName="mig-0")
+    lab.api.patch(paths.named(paths.NODES, "mig-0"), {"metadata": {"labels": {"slurm.gresgate.io/node-name": "hpc-1"}}})
+    (tmp_path / "token").write_text(token(lab.plan, seconds=3600))
+    slurm = {
+        "url": lab.plan.slurm_url,
+        "tokenFile": str(tmp_path / "token"),
+        "tenants": {"a": {"user": "b", "partitions": ["gpu"]}},
+    }
+    (tmp_path / "config").write_text(json.dumps({"installation": "new", "slurm": slurm}))
+    lab.stop("gresgate")
+    try:
+        done = shell(lab, f"gresgate doctor -o json --config {tmp_path}/config")
+        (tmp_path / "token").write_text(token(lab.plan, seconds=-60))
+        expired = findings(gresgate(lab, "doctor", "-o", "json", f"--slurm-token-file={tmp_path}/token"))
+    finally:
+        lab.api.patch(
+            paths.named(paths.NODES, "mig-0"), {"metadata": {"labels": {"slurm.gresgate.io/node-name": None}}}
+        )
+        lab.start("gresgate")
+    found = findings(done)
+    assert done.returncode == 1 and all(finding["fix"] for finding in found.values())
+    assert found.keys() == {
+        "gpu-operator",
+        "webhook",
+        *(f"slurm-{n}" for n in ("token", "partitions", "node-names", "kill-wait")),
+    }
+    assert (expired["slurm-token"]["message"], expired["slurm"]["result"]) == ("It has expired", "failure")
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.iterdir()))
+def test_an_example_runs(lab, example):
+    spec = list(yaml.safe_load_all((EXAMPLES / example).read_text()))[-1]["spec"]
+    assert shell(lab, f"kubectl apply -f {EXAMPLES / example}").returncode == 0
+
+    def running():
+        pods = lab.api.items(paths.PODS, fieldSelector="status.phase=Running,spec.schedulerName=gresgate")
+        return len(pods) == spec.get("parallelism", spec.get("replicas", 1))
+
+    wait_for(running, "its pods to run")
