@@ -25,5 +25,6 @@ ERRORS = Counter("gresgate_reconcile_errors", "Failed passes, each of which is r
 SLURM_CALLS = Counter("gresgate_slurm_calls", "Requests to Slurm", ["call"])
 SLURM_POLLED = Gauge("gresgate_slurm_polled_timestamp_seconds", "When Slurm last listed its jobs")
 SLURM_AGE = Gauge("gresgate_slurm_state_age_seconds", "The age of the leader's list of jobs; 0 on other replicas")
+LONGEST_STALL = Gauge("gresgate_longest_stall_seconds", "The longest that the event loop has been late")
 LEADER = Gauge("gresgate_leader", "1 on the replica that runs the loops")
 CERTIFICATE_EXPIRY = Gauge("gresgate_certificate_expiry_timestamp_seconds", "When the serving certificate expires")

@@ -34,6 +34,7 @@ from gresgate.status.debug import debug_routes
 from gresgate.status.gauges import refresh_gauges
 from gresgate.status.health import health_routes
 from gresgate.status.journal import Journal
+from gresgate.status.stalls import Stalls
 from gresgate.webhook.routes import webhook_routes
 
 _DRAIN_SECONDS = 5
@@ -64,10 +65,11 @@ async def serve(settings: Settings, identity: str) -> None:
         # Debug routes take bearer tokens, so they are served over TLS alone.
         over_tls = [admission, debug_routes(kube, snapshot, journal), health]
         await run_all(
-            _Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
-            _Listener(settings.extender.host, settings.extender.port, [extender]),
-            _Listener(settings.status.host, settings.status.port, [health]),
+            Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
+            Listener(settings.extender.host, settings.extender.port, [extender]),
+            Listener(settings.status.host, settings.status.port, [health]),
             loops,
+            Stalls(),
         )
 
 
@@ -92,7 +94,7 @@ async def _providers(settings: PoolSettings, kube: Kube, stack: AsyncExitStack) 
     return providers
 
 
-class _Listener(uvicorn.Server):
+class Listener(uvicorn.Server):
     def __init__(self, host: str, port: int, routers: list[APIRouter], tls: ssl.SSLContext | None = None) -> None:
         app = FastAPI(openapi_url=None)
         for router in routers:

@@ -43,7 +43,7 @@ class Agent:
 
     async def run(self) -> None:
         """Raises DriverReplaced when only a new process can go on."""
-        with self._records.watching(self._on_record), self._nodes.watching(lambda *_: self._passes.add(None)):
+        async with self._records.watching(self._on_record), self._nodes.watching(lambda *_: self._passes.add(None)):
             loops = asyncio.create_task(run_all(self._records, self._nodes, self._passes, self._reports))
             try:
                 done, _ = await asyncio.wait((loops, self._replaced), return_when=asyncio.FIRST_COMPLETED)

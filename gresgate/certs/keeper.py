@@ -53,7 +53,7 @@ class CertificateKeeper:
         def on_change(*_: object) -> None:
             self._work.add(None)
 
-        with self._secrets.watching(on_change), self._configurations.watching(on_change):
+        async with self._secrets.watching(on_change), self._configurations.watching(on_change):
             on_change()
             await run_all(self._secrets, self._configurations, self._work)
 

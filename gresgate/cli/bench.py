@@ -4,9 +4,13 @@ from typing import Annotated
 
 import typer
 
+from gresgate.cli.lab import in_lab
 from gresgate.cli.running import Format, Output, emit
+from gresgate.core.errors import Invalid
 
 app = typer.Typer(help="Measure gresgate beside its baselines.", no_args_is_help=True)
+
+_PODS_A_NODE = 16
 
 
 @app.command()
@@ -22,3 +26,57 @@ def pack(
 
     report = bench.measure(range(first_seed, first_seed + seeds), requests)
     emit(output, report, bench.table(report))
+
+
+Rounds = Annotated[int, typer.Option(min=1, help="Turns for each contender.")]
+
+
+@app.command()
+def schedule(
+    nodes: Annotated[int, typer.Option(min=1, max=5000, help="Of 8 GPUs each.")] = 100,
+    pods: Annotated[int | None, typer.Option(min=1, help="In a burst.", show_default="500, if they fit")] = None,
+    rounds: Rounds = 3,
+    seconds: Annotated[float, typer.Option(min=1, help="The longest that a burst is timed for.")] = 60,
+    output: Output = Format.TEXT,
+) -> None:
+    """Measure create-to-bound beside the stock scheduler, DRA's partitionable devices, and a no-op service."""
+    with in_lab():
+        from gresgate.lab.bench import figures, schedule
+
+        if pods and pods > _PODS_A_NODE * nodes:
+            raise Invalid(f"{nodes} node(s) hold only {_PODS_A_NODE * nodes} pods of the mix")
+        report = schedule.measure(nodes, pods or min(500, _PODS_A_NODE * nodes), rounds, seconds, _say)
+    emit(output, report, figures.table(report))
+
+
+@app.command()
+def slurm(
+    jobs: Annotated[int, typer.Option(min=0, max=40_000, help="In Slurm's queue meanwhile.")] = 5000,
+    samples: Annotated[int, typer.Option(min=1, help="Pods to time.")] = 40,
+    output: Output = Format.TEXT,
+) -> None:
+    """Measure how fast pods follow their jobs on real Slurm, and how often Slurm is asked. It needs root."""
+    with in_lab():
+        from gresgate.lab.bench import figures, slurm
+
+        report = slurm.measure(jobs, samples, _say)
+    emit(output, report, figures.table(report))
+
+
+@app.command()
+def scale(
+    nodes: Annotated[int, typer.Option(min=10, max=10_000, help="Each has 8 pods, and 2 more wait.")] = 5000,
+    rounds: Rounds = 3,
+    seconds: Annotated[float, typer.Option(min=1, help="How long to watch it at rest.")] = 30,
+    output: Output = Format.TEXT,
+) -> None:
+    """Measure CPU, memory, stalls and the time to sync in a large, full cluster."""
+    with in_lab():
+        from gresgate.lab.bench import figures, scale
+
+        report = scale.measure(nodes, rounds, seconds, _say)
+    emit(output, report, figures.table(report))
+
+
+def _say(progress: str) -> None:
+    typer.echo(progress, err=True)

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
 from gresgate.cluster.listeners import Listeners
+from gresgate.cluster.turns import in_turns
 from gresgate.core.records import Resource
 from gresgate.kube.client import Event, Kube
 from gresgate.kube.errors import Expired, KubeError
@@ -96,12 +97,25 @@ class Cache(Generic[_R]):
         self._indexes.append(Index(value_of))
         return self._indexes[-1]
 
-    @contextmanager
-    def watching(self, listener: Callable[[_R, _R | None, _R | None], None]) -> Iterator[None]:
-        """Calls `listener(latest, old, new)` for each record that is there already, then for each change."""
-        with self._listeners.adding(listener):
-            for record in self:
-                listener(record, None, record)
+    @asynccontextmanager
+    async def watching(self, listener: Callable[[_R, _R | None, _R | None], None]) -> AsyncIterator[None]:
+        """Calls `listener(latest, old, new)` for each record that is there already, and for each change.
+
+        Other tasks run while it catches up. `old` is only ever a record that this listener has been told of.
+        """
+        untold = dict(self._records)
+
+        def on_change(latest: _R, old: _R | None, new: _R | None) -> None:
+            if not (untold and untold.pop(latest.key, None)):
+                listener(latest, old, new)
+            elif new:
+                listener(latest, None, new)
+
+        async with self._listeners.adding(on_change):
+            async for key in in_turns(list(untold)):
+                if record := untold.pop(key, None):
+                    listener(record, None, record)
+            untold.clear()  # which frees its table
             yield
 
     def absorb(self, record: _R) -> _R:
@@ -120,8 +134,9 @@ class Cache(Generic[_R]):
 
         if known := self.get(created.key):
             on_change(known)
-        with self._listeners.adding(on_change), suppress(TimeoutError):
-            await asyncio.wait_for(seen.wait(), _CATCH_UP_SECONDS)
+        async with self._listeners.adding(on_change):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(seen.wait(), _CATCH_UP_SECONDS)
 
     async def run(self) -> None:
         version, clock = None, asyncio.get_running_loop().time
@@ -141,7 +156,7 @@ class Cache(Generic[_R]):
         """Lists once, and returns the version from which to watch."""
         unseen = set(self._records)
         async for page in self._kube.pages(self.path, self._query):
-            for record in filter(None, map(self._decode, page.items or ())):
+            async for record in in_turns(filter(None, map(self._decode, page.items or ()))):
                 unseen.discard(record.key)
                 if record != self.get(record.key):  # versions go back when etcd is restored
                     self._set(record, record)

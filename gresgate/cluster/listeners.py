@@ -1,18 +1,21 @@
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Generic, ParamSpec
 
 _P = ParamSpec("_P")
 
 
 class Listeners(Generic[_P]):
-    """Functions to call on a change. They run at once, so they only take notes."""
+    """Functions to call on a change. They run at once, so they only take notes.
+
+    They hear nothing of the past, so add them before anything that awaits, such as watching a cache.
+    """
 
     def __init__(self) -> None:
         self._functions: list[Callable[_P, None]] = []
 
-    @contextmanager
-    def adding(self, function: Callable[_P, None]) -> Iterator[None]:
+    @asynccontextmanager
+    async def adding(self, function: Callable[_P, None]) -> AsyncIterator[None]:
         self._functions.append(function)
         try:
             yield

@@ -37,7 +37,7 @@ class SlurmMap:
         self._wanted.set()
 
     async def run(self) -> None:
-        with self._snapshot.nodes.watching(self._on_node):
+        async with self._snapshot.nodes.watching(self._on_node):
             while True:
                 self._wanted.clear()
                 await self._poll()

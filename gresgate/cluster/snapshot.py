@@ -1,8 +1,8 @@
 """Everything that gresgate watches."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from gresgate.cluster.cache import Cache
@@ -75,13 +75,19 @@ class Snapshot:
     async def run(self) -> None:
         await run_all(*self.caches)
 
-    @contextmanager
-    def feeding(self, inventory: Inventory, changed: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+    @asynccontextmanager
+    async def feeding(
+        self, inventory: Inventory, changed: Callable[[str], None] = lambda _: None
+    ) -> AsyncIterator[None]:
         def update(latest: Node | GpuNode, *_: object) -> None:
-            record = self.gpu_nodes.get(latest.key)
-            if record or latest.key in inventory.rooms:
-                inventory.update(latest.key, self.nodes.get(latest.key), record)
+            node, record, room = (
+                self.nodes.get(latest.key),
+                self.gpu_nodes.get(latest.key),
+                inventory.rooms.get(latest.key),
+            )
+            if (room.node is not node or room.record is not record) if room else record:
+                inventory.update(latest.key, node, record)
                 changed(latest.key)
 
-        with self.nodes.watching(update), self.gpu_nodes.watching(update):
+        async with self.nodes.watching(update), self.gpu_nodes.watching(update):
             yield

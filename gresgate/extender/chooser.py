@@ -25,7 +25,7 @@ class Chooser:
     async def run(self) -> None:
         await self._snapshot.synced()
         self.inventory = Inventory()
-        with self._snapshot.feeding(self.inventory):
+        async with self._snapshot.feeding(self.inventory):
             try:
                 self.ready = True
                 await asyncio.Future()

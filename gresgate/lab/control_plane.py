@@ -37,6 +37,7 @@ def start_api_server(plan: Plan, processes: Processes) -> None:
         **dict.fromkeys(("listen-peer-urls", "initial-advertise-peer-urls"), peer),
         "initial-cluster": f"default={peer}",
         "unsafe-no-fsync": "true",
+        "quota-backend-bytes": 8 * 2**30,
         "experimental-watch-progress-notify-interval": "1s",  # or a watch with no version times out
     }
     api_server = {
@@ -53,6 +54,7 @@ def start_api_server(plan: Plan, processes: Processes) -> None:
         "service-account-issuer": "lab",
         **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), folder / "accounts.key"),
         "disable-admission-plugins": "TaintNodesByCondition",
+        "feature-gates": plan.shape.feature_gates,
     }
     processes.launch("etcd", [tool("etcd"), *_flags(etcd)])
     processes.launch("apiserver", [tool("kube-apiserver"), *_flags(api_server)])
@@ -62,6 +64,7 @@ def start_controllers(plan: Plan, processes: Processes, api: Api) -> None:
     folder = plan.home / "control-plane"
     processes.wait_for("apiserver", lambda: api.answers("/readyz"))
     shared = {"secure-port": 0, "leader-elect": "false", "kube-api-qps": 500, "kube-api-burst": 1000}
+    shared["feature-gates"] = plan.shape.feature_gates
     controllers = {
         "kubeconfig": folder / "system:kube-controller-manager",
         "controllers": _CONTROLLERS,

@@ -102,7 +102,7 @@ def _values(plan: Plan) -> Json:
         "scheduler": {"image": "kube-scheduler:lab"},
         "replicas": plan.shape.replicas,
         "webhook": {"url": f"https://127.0.0.1:{port}/mutate"},
-        "slurm": slurm,
+        "slurm": {} if plan.shape.slurm == "none" else slurm,
         "pools": {"gke": gke, **_HURRIED} if plan.shape.cloud else {},
     }
 

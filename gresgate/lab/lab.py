@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid, suggestion
@@ -109,6 +110,13 @@ class Lab:
             )
         except httpx.TransportError:
             return None
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the first replica's matching samples."""
+        if (reply := self.ask_replica(0, "/metrics")) is None:
+            raise LabError(f"gresgate does not answer; see {self.processes.logs}")
+        samples = (sample for family in text_string_to_metric_families(reply.text) for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def wait_for_replicas(self) -> None:
         for number, replica in enumerate(self.replicas):

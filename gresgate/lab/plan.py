@@ -34,12 +34,13 @@ class Shape(Struct, frozen=True):
     slurm_static_nodes: int = 0
     gpus: int = 1
     gpu_model: str = "h100-80gb"
-    slurm: Literal["real", "sim"] = "sim"
+    slurm: Literal["real", "sim", "none"] = "sim"
     slurm_suite: str = "trixie"
     slurm_external: bool = False
     replicas: int = 1
     values: dict[str, Any] = {}  # for the chart, over the lab's own
     cloud: bool = False
+    feature_gates: str = ""
 
     @property
     def namespaces(self) -> tuple[str, ...]:

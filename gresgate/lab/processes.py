@@ -40,6 +40,9 @@ class Processes:
         inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
         self._spawn(name, _Program([str(word) for word in command], inherited | dict(environment), user))
 
+    def environment_of(self, name: str) -> dict[str, str]:
+        return self._program(name).environment
+
     def start(self, name: str) -> None:
         """Starts a program that was launched before, unless it runs."""
         if not self.find(name):

@@ -6,7 +6,8 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -50,6 +51,18 @@ def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) 
         lab.down()
         raise
     return lab
+
+
+@contextmanager
+def temporary(shape: Shape) -> Iterator[Lab]:
+    """If anything fails, its folder is kept for the logs."""
+    home = Path(tempfile.mkdtemp(prefix="gresgate-lab-"))
+    lab = up(home, shape)
+    try:
+        yield lab
+    finally:
+        lab.down()
+    shutil.rmtree(home)
 
 
 def lay_out(home: Path, shape: Shape) -> Plan:
@@ -114,8 +127,12 @@ def _wait_until_ready(lab: Lab) -> None:
     for namespace in ("default", *shape.namespaces):
         account = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
         lab.processes.wait_for("controller-manager", partial(api.find, account))
-    wait_for(lambda: _admits(lab, "mig", {names.MIG_PREFIX + "1g.10gb": 1}), "the API server to call the webhook")
+    wait_for(lambda: admits_slices(lab), "the API server to call the webhook")
     wait_for(lambda: not _admits(lab, "default", {}), "the admission policies to take effect")
+
+
+def admits_slices(lab: Lab) -> bool:
+    return _admits(lab, "mig", {names.MIG_PREFIX + "1g.10gb": 1})
 
 
 def _admits(lab: Lab, namespace: str, limits: dict[str, int]) -> bool:

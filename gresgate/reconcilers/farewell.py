@@ -25,7 +25,7 @@ class Farewell:
         self._work: Work[None] = Work("farewell", self._reconcile, workers=1)
 
     async def run(self) -> None:
-        with self._cluster.snapshot.boards.watching(lambda *_: self._work.add(None)):
+        async with self._cluster.snapshot.boards.watching(lambda *_: self._work.add(None)):
             await self._work.run()
 
     async def _reconcile(self, _: None) -> None:

@@ -40,7 +40,7 @@ class Gate:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
+        async with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
             self._shared.attach(self._inventory, self._lines_that_need_a_node, lambda: self._passes.add(None))
             self._passes.add(None)
             await run_all(self._passes, self._writes, self._reservations, self._shared)

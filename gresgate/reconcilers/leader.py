@@ -59,5 +59,5 @@ async def lead(
             slurm.board,
             slurm.map,
         ]
-    with cluster.snapshot.feeding(inventory):
+    async with cluster.snapshot.feeding(inventory):
         await run_all(*loops)

@@ -30,7 +30,7 @@ class Nominations:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
+        async with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
             await self._work.run()
 
     def _on_pod(self, pod: Pod, old: Pod | None, new: Pod | None) -> None:

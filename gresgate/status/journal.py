@@ -24,7 +24,7 @@ class Journal:
         self.decisions: deque[Decision] = deque(maxlen=_KEPT)  # the latest first
 
     async def run(self) -> None:
-        with self._snapshot.pods.watching(self._on_pod), self._snapshot.claims.watching(self._on_claim):
+        async with self._snapshot.pods.watching(self._on_pod), self._snapshot.claims.watching(self._on_claim):
             await asyncio.Future()
 
     def _on_pod(self, pod: Pod, old: Pod | None, _new: Pod | None) -> None:

@@ -30,7 +30,7 @@ def watching_ledgers(lab):
     async def watch():
         async with Kube(lab.plan.kubeconfig) as kube:
             cache = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
-            with cache.watching(lambda record, *_: seen.append(record)):
+            async with cache.watching(lambda record, *_: seen.append(record)):
                 running = asyncio.create_task(cache.run())
                 await asyncio.to_thread(over.wait)
                 running.cancel()

@@ -18,7 +18,7 @@ from gresgate.lab.ports import allot_ports, is_listening
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.user import User, container
-from tests.support.labs import gresgate, metric, namespace
+from tests.support.labs import gresgate, namespace
 
 SHAPE = Shape(slurm_nodes=2, slurm="real", cloud=True)
 EXAMPLES = Path(__file__).parents[2] / "deploy/examples"
@@ -130,10 +130,10 @@ def test_status_draws_slots_with_their_owners_and_follows_changes(lab, crowd, mi
 
 
 def test_the_metrics_tell_who_waits_and_who_holds_which_slice(lab, crowd):
-    assert metric(lab, "gresgate_waiting_pods", reason=Reason.NO_SLICE_FREE, profile="7g.80gb") == 1
-    assert metric(lab, "gresgate_oldest_wait_seconds") > 0
-    assert metric(lab, "gresgate_fragmentation_ratio") == 1
-    assert 0 < metric(lab, "gresgate_slurm_state_age_seconds") < 30
+    assert lab.metric("gresgate_waiting_pods", reason=Reason.NO_SLICE_FREE, profile="7g.80gb") == 1
+    assert lab.metric("gresgate_oldest_wait_seconds") > 0
+    assert lab.metric("gresgate_fragmentation_ratio") == 1
+    assert 0 < lab.metric("gresgate_slurm_state_age_seconds") < 30
     port = allot_ports(["agent"])["agent"]
     lab.order("mig-0", "stop_agent")
     lab.order("mig-0", "start_agent", metrics_port=port)

@@ -11,7 +11,7 @@ from gresgate.lab.api import pods_path
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container, tpu_pod
-from tests.support.labs import gresgate, is_untouched, let_slurm_be_polled, metric, patch_node
+from tests.support.labs import gresgate, is_untouched, let_slurm_be_polled, patch_node
 
 SHAPE = Shape(slurm_nodes=2, cloud=True, values={"slurm": {"taintNodes": True}, "pools": {"deleteAfterSeconds": 0.5}})
 
@@ -60,7 +60,7 @@ def test_an_observer_says_what_it_would_do_and_does_none_of_it(lab, mig, hpc, sl
         wait_for(lambda: all(s in log.read_text() for s in ("would drain hpc-1", "DisruptionTarget")), "the reports")
         let_slurm_be_polled(lab)
         assert is_untouched(hpc, "orphan")
-        assert metric(lab, "gresgate_slurm_calls_total", call="drain") == 0
+        assert lab.metric("gresgate_slurm_calls_total", call="drain") == 0
     finally:
         patch_node(lab, "hpc-1", {"spec": {"unschedulable": False}})
         lab.stop("gresgate")

@@ -11,7 +11,7 @@ from gresgate.lab.plan import TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.user import container
-from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, metric, namespace, on, patch_node
+from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, namespace, on, patch_node
 
 TENANTS = {
     "static": {"user": TENANT_USER, "mig": "Static"},
@@ -262,11 +262,11 @@ def test_settings_come_from_the_root_owner_in_either_spelling_within_the_tenants
 
 
 def test_what_slurm_refuses_is_shown_in_its_words_and_can_be_corrected(lab, hpc):
-    before = metric(lab, "gresgate_slurm_calls_total", call="submit")
+    before = lab.metric("gresgate_slurm_calls_total", call="submit")
     hpc.create("pod", GPU, annotations=settings(partition="nowhere"))
     hpc.until_waiting("pod", "SlurmRefused", "Invalid partition name specified")
     let_slurm_be_polled(lab, 6)
-    assert metric(lab, "gresgate_slurm_calls_total", call="submit") - before <= 4
+    assert lab.metric("gresgate_slurm_calls_total", call="submit") - before <= 4
     lab.api.patch(pod_path("hpc", "pod"), {"metadata": {"annotations": settings(partition="k8s")}})
     hpc.until_ready("pod")
 
@@ -313,10 +313,10 @@ def test_a_cordon_becomes_a_drain_and_back_but_an_admins_drain_stays(lab, slurm)
 
 def test_a_node_that_slurm_does_not_know_causes_no_calls_and_no_errors(lab):
     counters = [("gresgate_reconcile_errors_total", {}), ("gresgate_slurm_calls_total", {"call": "node"})]
-    before = [metric(lab, name, **labels) for name, labels in counters]
+    before = [lab.metric(name, **labels) for name, labels in counters]
     lab.api.create(paths.NODES, {"metadata": {"name": "stranger"}, "spec": {"unschedulable": True}})
     let_slurm_be_polled(lab)
-    assert [metric(lab, name, **labels) for name, labels in counters] == before
+    assert [lab.metric(name, **labels) for name, labels in counters] == before
 
 
 def test_a_label_maps_a_node_to_another_slurm_name(lab, hpc, slurm):

@@ -7,7 +7,7 @@ from gresgate.kube import paths
 from gresgate.lab.api import pod_path
 from gresgate.lab.plan import TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
-from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, metric, namespace, on
+from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, namespace, on
 
 SLURM = {
     "pollSeconds": 0.1,
@@ -129,10 +129,10 @@ def test_a_small_pod_binds_while_a_thousand_wait_and_polling_stays_bounded(lab, 
     wait_for(lambda: len(slurm.live_jobs()) == 1000, "a job for each", 120)
     start(hpc, {"small": {}})
     assert sum("nodeName" in pod["spec"] for pod in hpc.pods()) == 2
-    wait_for(lambda: metric(lab, "gresgate_waiting_pods", reason="SlurmPending") == 999, "each to say why", 120)
-    before = [metric(lab, "gresgate_slurm_calls_total", call=call) for call in ("states", "job")]
+    wait_for(lambda: lab.metric("gresgate_waiting_pods", reason="SlurmPending") == 999, "each to say why", 120)
+    before = [lab.metric("gresgate_slurm_calls_total", call=call) for call in ("states", "job")]
     let_slurm_be_polled(lab, 10)
     polls, reads = (
-        metric(lab, "gresgate_slurm_calls_total", call=c) - n for c, n in zip(("states", "job"), before, strict=True)
+        lab.metric("gresgate_slurm_calls_total", call=c) - n for c, n in zip(("states", "job"), before, strict=True)
     )
     assert reads <= 10 * (polls + 2)

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from gresgate.core import names
 from gresgate.kube import paths
 from gresgate.lab.processes import wait_for
@@ -85,16 +83,10 @@ def on(node):
     return {"nodeSelector": {"kubernetes.io/hostname": node}}
 
 
-def metric(lab, name, **labels):
-    families = text_string_to_metric_families(lab.ask_replica(0, "/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
-
 def let_slurm_be_polled(lab, times=4):
     """Gives gresgate its chances to do what it must not."""
-    before = metric(lab, "gresgate_slurm_calls_total", call="states")
-    wait_for(lambda: metric(lab, "gresgate_slurm_calls_total", call="states") >= before + times, "polls", 60)
+    before = lab.metric("gresgate_slurm_calls_total", call="states")
+    wait_for(lambda: lab.metric("gresgate_slurm_calls_total", call="states") >= before + times, "polls", 60)
 
 
 def is_untouched(user, name):

@@ -36,7 +36,7 @@ class Script:
 async def play(*steps):
     script, seen = Script(*steps), []
     cache = Cache.of_all(script, "/things", Resource)
-    with cache.watching(lambda latest, _old, new: seen.append((latest.key, new and new.version))):
+    async with cache.watching(lambda latest, _old, new: seen.append((latest.key, new and new.version))):
         running = asyncio.create_task(cache.run())
         await script.over.wait()
         running.cancel()

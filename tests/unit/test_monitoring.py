@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from gresgate.core.advice import ADVICE
 from gresgate.core.job_settings import READERS
 from gresgate.core.reasons import Reason
 from gresgate.lab.processes import output_of
-from gresgate.lab.tools import conda_packages
+from tests.support.tiers import require
 
 ROOT = Path(__file__).parents[2]
 ALERTS, DASHBOARD = ROOT / "deploy/monitoring/alerts.yaml", ROOT / "deploy/monitoring/dashboard.json"
@@ -34,7 +35,8 @@ CASES = {
 
 
 def promtool(*words):
-    return output_of(conda_packages("prometheus", "prometheus") / "bin/promtool", *words)
+    require("the alert rules", "" if shutil.which("promtool") else "promtool is not installed")
+    return output_of("promtool", *words)
 
 
 def exported():

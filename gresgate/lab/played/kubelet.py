@@ -50,7 +50,7 @@ class Kubelet:
                     self._changed[pod.key] = asyncio.Event()
                     players.create_task(self._play(pod))
 
-            with self._pods.watching(on_pod):
+            async with self._pods.watching(on_pod):
                 await asyncio.Future()
 
     async def _play(self, pod: PlayedPod) -> None:

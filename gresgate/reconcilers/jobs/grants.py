@@ -27,7 +27,10 @@ class Grants:
         self._work = Work("grants", self._reconcile, workers=16)
 
     async def run(self) -> None:
-        with self._cluster.snapshot.pods.watching(self._on_pod), self._slurm.board.listeners.adding(self._work.add):
+        async with (
+            self._slurm.board.listeners.adding(self._work.add),
+            self._cluster.snapshot.pods.watching(self._on_pod),
+        ):
             await self._work.run()
 
     def _on_pod(self, _latest: Pod, *versions: Pod | None) -> None:

@@ -31,11 +31,11 @@ class NodeStates:
         self._work = Work("slurm-nodes", self._reconcile, workers=2)
 
     async def run(self) -> None:
-        with (
+        async with (
+            self._slurm.map.listeners.adding(lambda: self._surveys.add(None)),
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
             self._snapshot.boards.watching(self._on_node),
-            self._slurm.map.listeners.adding(lambda: self._surveys.add(None)),
         ):
             await run_all(self._surveys, self._work)
 

@@ -27,7 +27,7 @@ class Orphans:
         self._work = Work("orphans", self._reconcile, workers=16)
 
     async def run(self) -> None:
-        with self._cluster.snapshot.pods.watching(self._on_pod), self._slurm.board.listeners.adding(self._on_job):
+        async with self._slurm.board.listeners.adding(self._on_job), self._cluster.snapshot.pods.watching(self._on_pod):
             await self._work.run()
 
     def _on_pod(self, pod: Pod, *_: object) -> None:

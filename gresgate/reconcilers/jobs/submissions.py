@@ -40,11 +40,11 @@ class Submissions:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with (
+        async with (
+            self._slurm.map.listeners.adding(self._on_nodes),
             snapshot.pods.watching(self._on_pod),
             snapshot.nodes.watching(self._on_nodes),
             snapshot.gpu_nodes.watching(self._on_nodes),
-            self._slurm.map.listeners.adding(self._on_nodes),
         ):
             await run_all(self._sorting, self._serving)
 

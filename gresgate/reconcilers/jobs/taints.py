@@ -16,10 +16,10 @@ class Taints:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with (
+        async with (
+            self._slurm.map.listeners.adding(self._on_map),
             snapshot.nodes.watching(self._on_node),
             snapshot.boards.watching(self._on_map),
-            self._slurm.map.listeners.adding(self._on_map),
         ):
             await self._work.run()
 

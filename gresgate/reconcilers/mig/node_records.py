@@ -1,7 +1,7 @@
 """Gives each node of a GpuPool its GpuNode, whichever came first, and removes the GpuNode once it is empty."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
@@ -25,15 +25,15 @@ class NodeRecords:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with ExitStack() as watches:
-            watches.enter_context(snapshot.nodes.watching(self._on_one))
-            watches.enter_context(snapshot.gpu_nodes.watching(self._on_one))
-            watches.enter_context(snapshot.pools.watching(self._on_pool))
-            watches.enter_context(snapshot.claims.watching(self._on_claim))
-            watches.enter_context(snapshot.boards.watching(self._on_all))
-            watches.enter_context(snapshot.pods.watching(self._on_pod))
+        async with AsyncExitStack() as watches:
             if self._slurm_map:
-                watches.enter_context(self._slurm_map.listeners.adding(self._on_all))
+                await watches.enter_async_context(self._slurm_map.listeners.adding(self._on_all))
+            await watches.enter_async_context(snapshot.nodes.watching(self._on_one))
+            await watches.enter_async_context(snapshot.gpu_nodes.watching(self._on_one))
+            await watches.enter_async_context(snapshot.pools.watching(self._on_pool))
+            await watches.enter_async_context(snapshot.claims.watching(self._on_claim))
+            await watches.enter_async_context(snapshot.boards.watching(self._on_all))
+            await watches.enter_async_context(snapshot.pods.watching(self._on_pod))
             await self._work.run()
 
     def _on_one(self, latest: Node | GpuNode, *_: object) -> None:

@@ -29,7 +29,7 @@ class SliceUsers:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with (
+        async with (
             snapshot.pods.watching(self._on_pod),
             snapshot.gpu_nodes.watching(self._on_node),
             snapshot.nodes.watching(self._on_node),

@@ -21,7 +21,7 @@ class Sweeper:
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        with snapshot.gpu_nodes.watching(self._on_record), snapshot.pods.watching(self._on_pod):
+        async with snapshot.gpu_nodes.watching(self._on_record), snapshot.pods.watching(self._on_pod):
             await self._work.run()
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, new: GpuNode | None) -> None:

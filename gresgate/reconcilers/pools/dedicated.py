@@ -36,7 +36,7 @@ class DedicatedPools:
         self._serving = Work("dedicated-pools", self._serve)
 
     async def run(self) -> None:
-        with (
+        async with (
             self._snapshot.pods.watching(self._on_pod),
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.claims.watching(self._on_claim),

@@ -39,14 +39,14 @@ class PoolLifecycle:
         self._work = Work("pools", self._reconcile, workers=4)
 
     async def run(self) -> None:
-        with (
+        async with (
+            self._shared.listeners.adding(self._work.add),
             self._snapshot.claims.watching(lambda claim, *_: self._work.add(claim.key)),
             self._snapshot.pools.watching(self._on_gpu_pool),
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
             self._snapshot.pods.watching(self._on_pod),
             self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.claims)),
-            self._shared.listeners.adding(self._work.add),
         ):
             await self._work.run()
 

@@ -38,7 +38,7 @@ class SharedPools:
         self._inventory, self._blocked, self._changed = inventory, blocked, changed
 
     async def run(self) -> None:
-        with self._snapshot.claims.watching(self.consider), self._snapshot.pools.watching(self.consider):
+        async with self._snapshot.claims.watching(self.consider), self._snapshot.pools.watching(self.consider):
             await self._work.run()
 
     def consider(self, *_: object) -> None:

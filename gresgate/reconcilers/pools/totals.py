@@ -28,7 +28,7 @@ class PoolTotals:
         self._work: Work[None] = Work("pool-totals", self._reconcile, workers=1)
 
     async def run(self) -> None:
-        with (
+        async with (
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.pools.watching(self._on_pool),
             self._snapshot.gpu_nodes.watching(lambda *_: self._work.add(None)),

@@ -1,0 +1,14 @@
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+_TURN = 50  # of the slowest items, a node's room, that takes about 3 ms
+
+
+async def in_turns(items: Iterable[_T]) -> AsyncIterator[_T]:
+    """Lets other tasks run now and then, so that a walk over a large cluster holds up no request."""
+    for number, item in enumerate(items, start=1):
+        yield item
+        if number % _TURN == 0:
+            await asyncio.sleep(0)
