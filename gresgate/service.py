@@ -1,6 +1,7 @@
 """Wires the service together: three listeners, the caches, and the loops of whichever replica leads."""
 
 import asyncio
+import gc
 import socket
 import ssl
 from collections.abc import Iterator
@@ -64,6 +65,7 @@ async def serve(settings: Settings, identity: str) -> None:
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
         # Debug routes take bearer tokens, so they are served over TLS alone.
         over_tls = [admission, debug_routes(kube, snapshot, journal), health]
+        gc.freeze()  # the modules live for good, and walking them would make each full collection a stall
         await run_all(
             Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
             Listener(settings.extender.host, settings.extender.port, [extender]),
@@ -105,6 +107,7 @@ class Listener(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
+            proxy_headers=False,
             timeout_keep_alive=120,  # longer than Go's clients keep a connection, so none is closed under a request
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             ssl_context_factory=(lambda *_: tls) if tls else None,

@@ -106,15 +106,15 @@ class Cache(Generic[_R]):
         untold = dict(self._records)
 
         def on_change(latest: _R, old: _R | None, new: _R | None) -> None:
-            if not (untold and untold.pop(latest.key, None)):
+            if untold.pop(latest.key, None) is None:
                 listener(latest, old, new)
             elif new:
                 listener(latest, None, new)
 
         async with self._listeners.adding(on_change):
             async for key in in_turns(list(untold)):
-                if record := untold.pop(key, None):
-                    listener(record, None, record)
+                if key in untold:
+                    listener(record := untold.pop(key), None, record)
             untold.clear()  # which frees its table
             yield
 

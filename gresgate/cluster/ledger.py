@@ -10,6 +10,9 @@ from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 
+# Ends the API server's tracking of who set each field, which costs it time on every write and is of no use here.
+UNTRACKED: dict[str, Any] = {"managedFields": [{}]}
+
 
 class Ledger:
     def __init__(self, kube: Kube, snapshot: Snapshot) -> None:
@@ -26,7 +29,7 @@ class Ledger:
     async def swap(self, seen: GpuNode, **changes: Any) -> None:
         """Raises Conflict unless the GpuNode, with its agent's report, is exactly as it was seen."""
         spec = {to_camel(field): value for field, value in changes.items()}
-        body = {"metadata": {"resourceVersion": str(seen.version)}, "spec": spec}
+        body = {"metadata": {"resourceVersion": str(seen.version), **UNTRACKED}, "spec": spec}
         self._cache.absorb(await self._kube.patch(_path(seen.key), body, GpuNode))
 
     async def close(self, seen: GpuNode) -> None:

@@ -46,7 +46,7 @@ class Pods:
         return await self.mark(pod, annotations={names.TOUCHED: secrets.token_hex(4)})
 
     async def ungate(self, pod: Pod) -> None:
-        await self._patch(pod, "", {}, spec={"schedulingGates": [{"name": names.GATE, "$patch": "delete"}]})
+        await self._patch(pod, "", {}, spec={"schedulingGates": [{"name": gate} for gate in pod.other_gates] or None})
         metrics.GATE_SECONDS.observe(self._snapshot.now() - pod.created)
 
     async def steer(self, pod: Pod, selector: Mapping[str, str], taints: Iterable[Taint]) -> Pod:
@@ -109,7 +109,8 @@ class Pods:
 
     async def _patch(self, pod: Pod, subresource: str, metadata: Json, **parts: Json) -> Pod:
         body = {"metadata": {"resourceVersion": str(pod.version), **metadata}, **parts}
-        manifest = await self._kube.patch(paths.pod(pod.ref) + subresource, body, PodManifest, Patch.STRATEGIC)
+        how = Patch.STRATEGIC if subresource else Patch.MERGE  # which is cheaper, but would replace all conditions
+        manifest = await self._kube.patch(paths.pod(pod.ref) + subresource, body, PodManifest, how)
         return self._snapshot.pods.absorb(Pod.of(manifest))
 
 

@@ -3,6 +3,9 @@
 import math
 from collections import Counter
 from fractions import Fraction
+from functools import lru_cache
+
+import msgspec
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
@@ -12,6 +15,7 @@ from gresgate.core.quantities import amount, count, mebibytes
 from gresgate.core.records import Record
 
 MAX_SLICES = 128  # sixteen GPUs of eight: more than any node holds
+_LONGEST_REMEMBERED = 4096
 
 
 class SliceRequest(Record, frozen=True):
@@ -41,6 +45,13 @@ class Demand(Record, frozen=True, cache_hash=True):
 
 
 def demand_of(spec: PodSpec) -> Demand:
+    """Exact arithmetic is slow, and a workload's pods all ask for the same."""
+    asking = msgspec.json.encode(PodSpec(spec.containers, spec.init_containers, spec.resources, spec.overhead))
+    return (_remembered if len(asking) < _LONGEST_REMEMBERED else _demand)(asking)
+
+
+def _demand(asking: bytes) -> Demand:
+    spec = msgspec.json.decode(asking, type=PodSpec)
     return Demand(
         millicpus=math.ceil(_total(spec, "cpu") * 1000),
         mebibytes=mebibytes(_total(spec, "memory")),
@@ -48,6 +59,9 @@ def demand_of(spec: PodSpec) -> Demand:
         slices=_slices(spec),
         tpus=math.ceil(_total(spec, names.TPU)),
     )
+
+
+_remembered = lru_cache(maxsize=1024)(_demand)
 
 
 def _total(spec: PodSpec, resource: str) -> Fraction:

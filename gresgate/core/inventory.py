@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from gresgate.core.geometry import Layout
@@ -15,6 +16,8 @@ from gresgate.core.room import Room
 
 # Nodes come in the order of their best GPU, which is exact for one slice and a good guide for several.
 _NODES_COMPARED = 8
+
+_Ranking = list[list[list[str]]]  # cheapest first: for each cost, the nodes of each layout that has it
 
 
 class Placement(NamedTuple):
@@ -31,14 +34,21 @@ class Inventory:
         self.holds: dict[str, Placement] = {}
         self._held_on: defaultdict[str, set[str]] = defaultdict(set)
         self._nodes_with: dict[Layout, list[str]] = {}  # sorted: filling in one order lets the last nodes drain
+        self._rankings: dict[str, _Ranking] = {}  # by profile
+        self._allotted_on: dict[str, str] = {}  # by pod
 
     def update(self, name: str, node: Node | None, record: GpuNode | None) -> None:
         if room := self.rooms.pop(name, None):
             self._unindex(name, set(room.gpus.values()))
+            for allocation in room.record.spec.allocations:
+                if self._allotted_on.get(allocation.pod.uid) == name:
+                    del self._allotted_on[allocation.pod.uid]
         if node and record:
+            self._allotted_on.update((allocation.pod.uid, name) for allocation in record.spec.allocations)
             self.rooms[name] = Room(node, record)
             self._index(name, set(self.rooms[name].gpus.values()))
-            self._refresh(name)
+            if self._held_on.get(name):
+                self._refresh(name)
 
     def hold(self, pod: Pod, placement: Placement) -> None:
         self.let_go(pod.key)
@@ -72,35 +82,53 @@ class Inventory:
         packing = room.fit(pod)
         return packing and Placement(name, packing.places, packing.cost)
 
-    def best(self, pod: Pod, among: Iterable[str]) -> Placement | None:
+    def best(self, pod: Pod, among: Collection[str]) -> Placement | None:
         """The pod's preferred affinity first, then packing."""
-        fits = (placement for name in among if (placement := self.fit(pod, name)))
-        return min(fits, key=lambda p: (-pod.rules.liking(self.rooms[p.node].node), p.cost, p.node), default=None)
+        if len(among) <= _NODES_COMPARED or pod.rules.preferred:
+            return self._best_of(pod, among)
+        offered = set(among)
+        fitting = (name for name in self._promising(pod, offered) if self.fit(pod, name))
+        leftover = offered & {self._allotted_on.get(pod.key, "")}
+        return self._best_of(pod, [*leftover, *islice(fitting, _to_compare(pod))])
 
     def best_anywhere(self, pod: Pod) -> Placement | None:
-        nodes = self.nodes_that_fit(pod)
-        compared = None if pod.rules.preferred else 1 if len(pod.demand.slices) == 1 else _NODES_COMPARED
-        return self.best(pod, islice(nodes, compared))
+        return self._best_of(pod, islice(self.nodes_that_fit(pod), None if pod.rules.preferred else _to_compare(pod)))
 
     def nodes_that_fit(self, pod: Pod) -> Iterator[str]:
-        for name in [pod.granted_node] if pod.needs_job else self._promising(pod):
+        for name in [pod.granted_node] if pod.needs_job else self._promising(pod, self.rooms):
             if name in self.rooms and pod.rules.allow(self.rooms[name].node) and self.fit(pod, name):
                 yield name
 
-    def _promising(self, pod: Pod) -> Iterator[str]:
+    def emptiest_first(self) -> Iterator[Room]:
+        """By their emptiest GPU. A node comes once for each layout that it has."""
+        layouts = sorted(self._nodes_with, key=attrgetter("slots_used"))
+        return (self.rooms[name] for layout in layouts for name in self._nodes_with[layout])
+
+    def _best_of(self, pod: Pod, names: Iterable[str]) -> Placement | None:
+        fits = (placement for name in names if (placement := self.fit(pod, name)))
+        return min(fits, key=lambda p: (-pod.rules.liking(self.rooms[p.node].node), p.cost, p.node), default=None)
+
+    def _promising(self, pod: Pod, among: Container[str]) -> Iterator[str]:
         profiles = pod.demand.profiles
-        hardest = profiles[hardest_first(profiles)[0]]
         seen: set[str] = set()
-        roomy = (
-            (cost_on(layout, options[0]), names)
-            for layout, names in self._nodes_with.items()
-            if (options := layout.options(hardest))
-        )
-        for _, names in sorted(roomy):
-            for name in names:
-                if name not in seen:
-                    seen.add(name)
-                    yield name
+        for equals in filter(any, self._ranking(profiles[hardest_first(profiles)[0]])):
+            for names in sorted(equals):
+                for name in filter(among.__contains__, names):
+                    if name not in seen:
+                        seen.add(name)
+                        yield name
+
+    def _ranking(self, profile: str) -> _Ranking:
+        if profile in self._rankings:
+            return self._rankings[profile]
+        by_cost = defaultdict(list)
+        for layout, names in self._nodes_with.items():
+            if options := layout.options(profile):
+                by_cost[cost_on(layout, options[0])].append(names)
+        ranking = [by_cost[cost] for cost in sorted(by_cost)]
+        if ranking:  # users can make up any number of profiles that no GPU offers
+            self._rankings[profile] = ranking
+        return ranking
 
     def _refresh(self, name: str) -> None:
         if (room := self.rooms.get(name)) is None:
@@ -115,11 +143,16 @@ class Inventory:
 
     def _index(self, name: str, layouts: Iterable[Layout]) -> None:
         for layout in layouts:
-            insort(self._nodes_with.setdefault(layout, []), name)
+            if layout not in self._nodes_with:
+                self._nodes_with[layout], self._rankings = [], {}
+            insort(self._nodes_with[layout], name)
 
     def _unindex(self, name: str, layouts: Iterable[Layout]) -> None:
+        """A layout keeps its list when no node has it, so that the rankings stay true."""
         for layout in layouts:
             names = self._nodes_with[layout]
             del names[bisect_left(names, name)]
-            if not names:
-                del self._nodes_with[layout]
+
+
+def _to_compare(pod: Pod) -> int:
+    return 1 if len(pod.demand.slices) == 1 else _NODES_COMPARED

@@ -1,11 +1,16 @@
 """Which GPUs to leave to drain, so that small pods cannot starve a large one."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
 
 from gresgate.core.gpu_node import Reservation
+from gresgate.core.inventory import Inventory
 from gresgate.core.packing import pack
 from gresgate.core.pod import Pod
 from gresgate.core.room import Room
+
+_ROOMS_COMPARED = 16
 
 
 def reserve(
@@ -21,6 +26,15 @@ def reserve(
             *_, name, gpus = closest
             reservations[name] = Reservation(pod.ref, pod.priority, gpus)
     return reservations
+
+
+def closest_rooms(overdue: Iterable[Pod], inventory: Inventory) -> dict[str, Room]:
+    """The few with the emptiest GPUs, so that the work does not grow with the cluster."""
+    rooms: dict[str, Room] = {}
+    for pod in overdue:
+        usable = filter(partial(_usable, pod), inventory.emptiest_first())
+        rooms |= {room.node.name: room for room in islice(usable, _ROOMS_COMPARED)}
+    return rooms
 
 
 def _usable(pod: Pod, room: Room) -> bool:

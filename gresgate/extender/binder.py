@@ -3,24 +3,20 @@
 A bind that fails never rolls back, for it may have landed. The sweeper removes what it leaves.
 """
 
-import asyncio
-import secrets
-from collections import defaultdict
 from contextlib import suppress
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core import names
-from gresgate.core.gpu_node import Allocation
 from gresgate.core.jobs import Job, Phase, Unknown
 from gresgate.core.pod import Pod, PodRef, Run
 from gresgate.core.slurm_nodes import goes_by
+from gresgate.extender.allotter import Allotter
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import Conflict
 from gresgate.slurm.api import Slurm, look_up
 
 _BIND_TRIES = 3
-_SWAP_TRIES = 20  # in a burst, the agent reports between most of our writes
 
 
 class Binder:
@@ -29,47 +25,32 @@ class Binder:
         self._chooser = chooser
         self._slurm = slurm
         self._installation = installation
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._allotter = Allotter(cluster, chooser)
 
     async def bind(self, ref: PodRef, node: str) -> None:
+        """The cached pod will do for a first try, for a Binding of an outdated version fails."""
+        pods, cached = self._cluster.pods, self._cluster.snapshot.pods.get(ref.uid)
         try:
+            if cached and cached.awaits_node and not (cached.gates or cached.needs_job):
+                with suppress(Conflict):
+                    return await self._try(cached, node)
             for _ in range(_BIND_TRIES - 1):
                 with suppress(Conflict):
-                    return await self._try(ref, node)
-            return await self._try(ref, node)
+                    return await self._try(await pods.read(ref), node)
+            return await self._try(await pods.read(ref), node)
         finally:
             self._chooser.let_go(ref.uid)
 
-    async def _try(self, ref: PodRef, node: str) -> None:
-        pod = await self._cluster.pods.read(ref)
+    async def _try(self, pod: Pod | None, node: str) -> None:
         if pod and pod.node == node:
             return
         if pod is None or not pod.awaits_node or pod.gates:
             raise Unfit("the pod is not waiting for a node")
         if pod.claim:
-            async with self._turns[node]:
-                await self._allot(pod, node)
+            await self._allotter.allot(pod, node)
         else:
             self._chooser.consider(pod, [node])
         await self._cluster.pods.bind(pod, node, {names.RUN: await self._run_of(pod, node)} if pod.needs_job else {})
-
-    async def _allot(self, pod: Pod, node: str) -> None:
-        for _ in range(_SWAP_TRIES):
-            places = self._chooser.choose(pod, [node]).places
-            record = self._cluster.snapshot.gpu_nodes.get(node)
-            if record is None:
-                break
-            attempt = secrets.token_hex(6)
-            others = [allocation for allocation in record.spec.allocations if allocation.pod.uid != pod.key]
-            ours = [
-                Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, request.containers, pod.claim, attempt)
-                for p, request in zip(places, pod.demand.slices, strict=True)
-            ]
-            try:
-                return await self._cluster.ledger.swap(record, allocations=[*others, *ours])
-            except Conflict:
-                await self._cluster.ledger.refresh(node)
-        raise Unfit(f"GpuNode {node} keeps changing")
 
     async def _run_of(self, pod: Pod, name: str) -> Run:
         if self._slurm is None or pod.job is None or pod.ticket is None:

@@ -38,7 +38,7 @@ async def lead(
     inventory, shared = Inventory(), SharedPools(cluster, providers, settings.installation)
     loops: list[Loop] = [
         Gate(cluster, settings.mig, shared),
-        Nominations(cluster),
+        Nominations(cluster, inventory),
         NodeRecords(cluster, slurm.map if slurm else None),
         SliceUsers(cluster),
         Sweeper(cluster),

@@ -5,6 +5,7 @@ In a large cluster the scheduler offers only a sample of nodes, and in a quiet o
 
 from dataclasses import dataclass, field
 
+from gresgate.cluster.cache import Versioned
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.work import Work
 from gresgate.core.admission import REFUSAL
@@ -22,15 +23,19 @@ class _Stranded:
 
 
 class Nominations:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, inventory: Inventory) -> None:
         self._cluster = cluster
-        self._inventory = Inventory()
+        self._inventory = inventory
         self._stranded: dict[str, _Stranded] = {}
         self._work = Work("nominations", self._reconcile)
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
-        async with snapshot.feeding(self._inventory, self._on_node), snapshot.pods.watching(self._on_pod):
+        async with (
+            snapshot.nodes.watching(self._on_record),
+            snapshot.gpu_nodes.watching(self._on_record),
+            snapshot.pods.watching(self._on_pod),
+        ):
             await self._work.run()
 
     def _on_pod(self, pod: Pod, old: Pod | None, new: Pod | None) -> None:
@@ -43,6 +48,9 @@ class Nominations:
             self._stranded.pop(pod.key, None)
         if pod.node and (new is None or pod.finished):
             self._on_node(pod.node)  # it may have had a seat or a static slice that another pod waits for
+
+    def _on_record(self, latest: Versioned, *_: object) -> None:
+        self._on_node(latest.key)
 
     def _on_node(self, name: str) -> None:
         for pod_uid, stranded in self._stranded.items():

@@ -1,8 +1,9 @@
 """The changes to a new pod. They are made on its raw JSON, so fields that gresgate does not know survive."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from typing import Any
+
+import msgspec
 
 from gresgate.core import names
 from gresgate.webhook.needs import Needs
@@ -13,7 +14,7 @@ _TOLERATION = {"key": names.SLURM_TAINT, "operator": "Exists", "effect": "NoSche
 
 
 def mutated(original: Json, needs: Needs, claim: str) -> Json:
-    pod = deepcopy(original)
+    pod = msgspec.json.decode(msgspec.json.encode(original), type=Json)  # much faster than deepcopy
     metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
     _strip(metadata, spec)
     if needs.gate:
@@ -32,6 +33,24 @@ def mutated(original: Json, needs: Needs, claim: str) -> Json:
     if needs.slices_in:
         _add_claim(spec, claim, needs.slices_in)
     return pod
+
+
+def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:
+    """Looks only into parts that differ. jsonpatch's diff hunts for moves too, which costs more than all the rest."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in [key for key in old | new if old.get(key, ...) != new.get(key, ...)]:
+            inner = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
+            if key not in new:
+                yield {"op": "remove", "path": inner}
+            elif key not in old:
+                yield {"op": "add", "path": inner, "value": new[key]}
+            else:
+                yield from json_patch(old[key], new[key], inner)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for position, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from json_patch(before, after, f"{path}/{position}")
+    elif old != new:
+        yield {"op": "replace", "path": path, "value": new}
 
 
 def _strip(metadata: Json, spec: Json) -> None:

@@ -4,7 +4,6 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable
 
-import jsonpatch
 import msgspec
 from fastapi import APIRouter, Request, Response
 
@@ -18,7 +17,7 @@ from gresgate.core.manifest import PodManifest
 from gresgate.core.pod import Pod
 from gresgate.core.records import Record
 from gresgate.web import read_body, reply
-from gresgate.webhook.mutation import Json, mutated
+from gresgate.webhook.mutation import Json, json_patch, mutated
 from gresgate.webhook.needs import needs_of
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def _answer(asked: _Request, settings: Settings, pools: Iterable[GpuPool] | None
             bearer = Pod.of(msgspec.convert(admitted, PodManifest))
             answer = explain(msgspec.json.decode(question, type=Question), bearer)
             return _refusal(ANSWER + msgspec.json.encode(answer).decode())
-        patch = jsonpatch.make_patch(pod, admitted).patch
+        patch = list(json_patch(pod, admitted))
     except Invalid as error:
         return _refusal(str(error))
     except (msgspec.DecodeError, RecursionError, AttributeError, TypeError) as error:

@@ -8,7 +8,7 @@ import textwrap
 MUTANTS = {
     "allocations are written without compare-and-swap": (
         "gresgate.cluster.ledger:Ledger.swap",
-        '"metadata": {"resourceVersion": str(seen.version)}, ',
+        '"resourceVersion": str(seen.version), ',
         "",
     ),
     "a Binding holds for any version of the pod": ("gresgate.cluster.pods:_identity", "str(pod.version)", "None"),

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 
+import jsonpatch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ from gresgate.core.quantities import count
 from gresgate.slurm import hosts
 from gresgate.slurm.api import SlurmError
 from gresgate.web import MAX_DEPTH, is_too_deep
+from gresgate.webhook.mutation import json_patch
 from gresgate.webhook.routes import _answer, _Request
 from tests.support.records import manifest
 
@@ -87,6 +89,11 @@ def test_depth_is_counted_exactly_whatever_strings_hold(value, depth):
     for _ in range(depth):
         value = [value]
     assert is_too_deep(json.dumps(value).encode()) == (depth_of(value) > MAX_DEPTH)
+
+
+@given(old=st.dictionaries(st.text("a/~"), JSON), new=st.dictionaries(st.text("a/~"), JSON))
+def test_a_patch_turns_the_one_into_the_other(old, new):
+    assert jsonpatch.apply_patch(old, list(json_patch(old, new))) == new
 
 
 @given(path=st.lists(st.integers(0, 9), max_size=6), value=JSON)

@@ -15,6 +15,8 @@ from gresgate.core import names
 from gresgate.core.advice import ADVICE
 from gresgate.core.job_settings import READERS
 from gresgate.core.reasons import Reason
+from gresgate.lab import debian
+from gresgate.lab.cache import cached
 from gresgate.lab.processes import output_of
 from tests.support.tiers import require
 
@@ -35,8 +37,16 @@ CASES = {
 
 
 def promtool(*words):
-    require("the alert rules", "" if shutil.which("promtool") else "promtool is not installed")
-    return output_of("promtool", *words)
+    if installed := shutil.which("promtool"):
+        return output_of(installed, *words)
+    require("the alert rules", debian.why_no_packages())
+    return output_of(cached("promtool", fetch_promtool) / "promtool", *words)
+
+
+def fetch_promtool(root):
+    """Debian 12 has it only together with the Prometheus service."""
+    debian.unpack("trixie", ["promtool"], root)
+    debian.relocate(root / "usr/bin/promtool", root, root / "promtool")
 
 
 def exported():

@@ -13,6 +13,7 @@ from fastapi import APIRouter, Request, Response
 
 from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.cache import Cache
+from gresgate.cluster.ledger import UNTRACKED
 from gresgate.cluster.work import Work, run_all
 from gresgate.config import load_settings
 from gresgate.core import names
@@ -74,7 +75,8 @@ class Limit:
     async def _bind(self, request: Request) -> Response:
         asked = msgspec.json.decode(await request.body())
         ref, node = PodRef(asked["PodNamespace"], asked["PodName"], asked["PodUID"]), asked["Node"]
-        ledger = {"spec": {"allocations": [Allocation("GPU", "1g.10gb", 0, 1, ref, ("main",), "claim", "attempt")]}}
+        allocation = Allocation("GPU", "1g.10gb", 0, 1, ref, ("main",), "claim", "attempt")
+        ledger = {"metadata": UNTRACKED, "spec": {"allocations": [allocation]}}
         await self._kube.send("PATCH", paths.named(paths.GPU_NODES, node), ledger, None, Patch.MERGE)
         binding = {"metadata": {"name": ref.name, "uid": ref.uid}, "target": {"kind": "Node", "name": node}}
         await self._kube.send("POST", paths.pod(ref) + "/binding", binding)

@@ -9,9 +9,9 @@ from gresgate.cluster.handles import Cluster
 from gresgate.cluster.work import Work
 from gresgate.core.inventory import Inventory
 from gresgate.core.pod import Pod
-from gresgate.core.reservations import reserve
+from gresgate.core.reservations import closest_rooms, reserve
 
-_PACE_SECONDS = 0.2  # this looks at every node, which the gate's own passes never do
+_PACE_SECONDS = 0.2  # a burst of changes makes one pass
 
 
 class Reservations:
@@ -35,7 +35,9 @@ class Reservations:
         rooms = self._inventory.rooms
         stored = {name: room.record.spec.reservation for name, room in rooms.items() if room.record.spec.reservation}
         kept = {name: held for name, held in stored.items() if held.pod.uid in self._inventory.holds}
-        wanted = reserve((pod for pod in self._blocked if pod.created <= overdue_before), rooms, kept)
+        overdue = [pod for pod in self._blocked if pod.created <= overdue_before]
+        candidates = {name: rooms[name] for name in stored} | closest_rooms(overdue, self._inventory)
+        wanted = reserve(overdue, candidates, kept)
         changed = [rooms[name].record for name in stored | wanted if stored.get(name) != wanted.get(name)]
         for record in changed:
             await self._cluster.ledger.swap(record, reservation=wanted.get(record.key))

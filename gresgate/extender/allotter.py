@@ -1,0 +1,69 @@
+"""Writes allocations by compare-and-swap, one write at a time for each node.
+
+Tight packing sends a burst to the same node. So all the pods that arrive during one write share the next.
+"""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gresgate.cluster.handles import Cluster
+from gresgate.core.gpu_node import Allocation
+from gresgate.core.pod import Pod
+from gresgate.extender.choice import Unfit
+from gresgate.extender.chooser import Chooser
+from gresgate.kube.errors import Conflict
+
+_SWAP_TRIES = 20  # in a burst, the agent reports between most of our writes
+
+
+@dataclass
+class _Batch:
+    pods: dict[str, Pod] = field(default_factory=dict)
+    allotted: set[str] = field(default_factory=set)
+    refusals: dict[str, str] = field(default_factory=dict)
+
+
+class Allotter:
+    def __init__(self, cluster: Cluster, chooser: Chooser) -> None:
+        self._cluster = cluster
+        self._chooser = chooser
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._next: defaultdict[str, _Batch] = defaultdict(_Batch)
+
+    async def allot(self, pod: Pod, node: str) -> None:
+        batch = self._next[node]
+        batch.pods[pod.key] = pod
+        async with self._turns[node]:
+            if self._next.get(node) is batch:
+                await self._store(node, self._next.pop(node))
+        if pod.key not in batch.allotted:
+            raise Unfit(batch.refusals.get(pod.key, f"GpuNode {node} could not be written"))
+
+    async def _store(self, node: str, batch: _Batch) -> None:
+        for _ in range(_SWAP_TRIES):
+            ours = [allocation for pod in batch.pods.values() for allocation in self._allocations(pod, node, batch)]
+            record, owners = self._cluster.snapshot.gpu_nodes.get(node), {allocation.pod.uid for allocation in ours}
+            if record is None or not ours:
+                return
+            others = [allocation for allocation in record.spec.allocations if allocation.pod.uid not in owners]
+            try:
+                await self._cluster.ledger.swap(record, allocations=[*others, *ours])
+            except Conflict:
+                await self._cluster.ledger.refresh(node)
+            else:
+                batch.allotted = owners
+                return
+
+    def _allocations(self, pod: Pod, node: str, batch: _Batch) -> list[Allocation]:
+        """Each choice holds its places, so the next pod's avoids them."""
+        try:
+            places, attempt = self._chooser.choose(pod, [node]).places, secrets.token_hex(6)
+        except Unfit as why:
+            batch.refusals[pod.key] = str(why)
+            return []
+        return [
+            Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, request.containers, pod.claim, attempt)
+            for p, request in zip(places, pod.demand.slices, strict=True)
+        ]
