@@ -8,8 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from gresgate.agent.files import write_atomically
+from gresgate.core import names
 from gresgate.core.gpu_node import Allocation, Place
 from gresgate.core.pod import PodRef
+from gresgate.core.records import Record
 from gresgate.nvml.api import Device, Instance
 
 
@@ -46,10 +48,15 @@ def claim_of(piece: Holding | Allocation) -> Claim:
     return Claim(piece.pod.namespace, piece.claim)
 
 
+class _File(Record, frozen=True, omit_defaults=False):
+    holdings: list[Holding]
+    v: int = names.FORMAT
+
+
 class Holdings:
     def __init__(self, path: Path) -> None:
         self._path = path
-        stored = msgspec.json.decode(path.read_bytes(), type=list[Holding]) if path.exists() else []
+        stored = msgspec.json.decode(path.read_bytes(), type=_File).holdings if path.exists() else []
         self._by_place = {holding.place: holding for holding in stored}
 
     def __iter__(self) -> Iterator[Holding]:
@@ -69,5 +76,5 @@ class Holdings:
 
     def _save(self, holdings: dict[Place, Holding]) -> None:
         if holdings != self._by_place:
-            write_atomically(self._path, msgspec.json.encode(list(holdings.values())))
+            write_atomically(self._path, msgspec.json.encode(_File(list(holdings.values()))))
             self._by_place = holdings

@@ -13,6 +13,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing its Markdown renderer takes longer than all else
 )
 app.command()(inspection.explain)
 app.command()(inspection.status)

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -40,13 +40,13 @@ class Inventory:
     def update(self, name: str, node: Node | None, record: GpuNode | None) -> None:
         if room := self.rooms.pop(name, None):
             self._unindex(name, set(room.gpus.values()))
-            for allocation in room.record.spec.allocations:
-                if self._allotted_on.get(allocation.pod.uid) == name:
-                    del self._allotted_on[allocation.pod.uid]
+            for pod_uid in room.owners:
+                if self._allotted_on.get(pod_uid) == name:
+                    del self._allotted_on[pod_uid]
         if node and record:
-            self._allotted_on.update((allocation.pod.uid, name) for allocation in record.spec.allocations)
-            self.rooms[name] = Room(node, record)
-            self._index(name, set(self.rooms[name].gpus.values()))
+            room = self.rooms[name] = Room(node, record)
+            self._allotted_on |= dict.fromkeys(room.owners, name)
+            self._index(name, set(room.gpus.values()))
             if self._held_on.get(name):
                 self._refresh(name)
 
@@ -75,8 +75,9 @@ class Inventory:
         room = self.rooms.get(name)
         if room is None or not room.open_to(pod):
             return None
-        if leftover := room.record.allocations_of(pod.key):
+        if pod.key in room.owners:
             # A bind that failed never rolls back, and the next one uses what it allotted.
+            leftover = room.record.allocations_of(pod.key)
             usable = all(allocation.gpu in room.gpus for allocation in leftover)
             return Placement(name, tuple(a.place for a in leftover), (float("-inf"), 0)) if usable else None
         packing = room.fit(pod)
@@ -87,12 +88,11 @@ class Inventory:
         if len(among) <= _NODES_COMPARED or pod.rules.preferred:
             return self._best_of(pod, among)
         offered = set(among)
-        fitting = (name for name in self._promising(pod, offered) if self.fit(pod, name))
         leftover = offered & {self._allotted_on.get(pod.key, "")}
-        return self._best_of(pod, [*leftover, *islice(fitting, _to_compare(pod))])
+        return self._best_of(pod, chain(leftover, self._promising(pod, offered)), _to_compare(pod))
 
     def best_anywhere(self, pod: Pod) -> Placement | None:
-        return self._best_of(pod, islice(self.nodes_that_fit(pod), None if pod.rules.preferred else _to_compare(pod)))
+        return self._best_of(pod, self.nodes_that_fit(pod), None if pod.rules.preferred else _to_compare(pod))
 
     def nodes_that_fit(self, pod: Pod) -> Iterator[str]:
         for name in [pod.granted_node] if pod.needs_job else self._promising(pod, self.rooms):
@@ -104,8 +104,8 @@ class Inventory:
         layouts = sorted(self._nodes_with, key=attrgetter("slots_used"))
         return (self.rooms[name] for layout in layouts for name in self._nodes_with[layout])
 
-    def _best_of(self, pod: Pod, names: Iterable[str]) -> Placement | None:
-        fits = (placement for name in names if (placement := self.fit(pod, name)))
+    def _best_of(self, pod: Pod, names: Iterable[str], compared: int | None = None) -> Placement | None:
+        fits = islice((placement for name in names if (placement := self.fit(pod, name))), compared)
         return min(fits, key=lambda p: (-pod.rules.liking(self.rooms[p.node].node), p.cost, p.node), default=None)
 
     def _promising(self, pod: Pod, among: Container[str]) -> Iterator[str]:
@@ -134,8 +134,7 @@ class Inventory:
         if (room := self.rooms.get(name)) is None:
             return
         before = set(room.gpus.values())
-        if holders := self._held_on.get(name, set()):
-            holders = holders - {allocation.pod.uid for allocation in room.record.spec.allocations}
+        holders = self._held_on.get(name, set()) - room.owners
         room.set_held(place for uid in holders for place in self.holds[uid].places)
         after = set(room.gpus.values())
         self._unindex(name, before - after)

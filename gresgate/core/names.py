@@ -2,7 +2,7 @@
 
 GROUP = "gresgate.io"
 VERSION = "v1alpha1"
-FORMAT = 1  # of the JSON in our annotations and job comments
+FORMAT = 1  # of the JSON in our annotations, job comments and the agent's file
 
 NAMESPACE = "gresgate-system"  # unless the chart is installed elsewhere
 SCHEDULER = "gresgate"

@@ -20,6 +20,7 @@ class Room:
         self.closed = why_closed(node, record)
         self._recorded = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices))
         self.gpus = self._recorded
+        self.owners = {allocation.pod.uid for allocation in record.spec.allocations}
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
 
     def set_held(self, places: Iterable[Place]) -> None:

@@ -236,6 +236,9 @@ def test_a_tenant_cannot_borrow_a_claim_pose_as_a_daemon_set_or_use_our_schedule
         user.create("thief", {}, resourceClaims=[{"name": "loot", "resourceClaimName": claim}])
     with pytest.raises(ApiError, match="serves only namespaces"):
         User(tenant_api, "default").create("outsider", SMALL, schedulerName=names.SCHEDULER)
+    with pytest.raises(ApiError, match="neither mirror pods"):
+        mirrored = {"kubernetes.io/config.mirror": "1"}
+        user.create("mirror", SMALL, {}, mirrored, schedulerName=names.SCHEDULER, nodeName="mig-0")
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "x", "uid": "1", "controller": True}
     pod = {"metadata": {"name": "poser", "ownerReferences": [owner]}, "spec": {"containers": [container({"gpu": 1})]}}
     assert tenant_api.create(pods_path("hpc"), pod, dryRun="All")["spec"]["schedulingGates"]

@@ -9,23 +9,44 @@ spec:
   validationActions: [Deny]
 ---
 {{- end }}
+# The API server converts the whole pod again for each stage of a policy, so these end at their match conditions
+# for every request that is plainly fine.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: gresgate-admitted-pods-only
+  name: gresgate-managed-namespaces-only
 spec:
   matchConstraints:
+    namespaceSelector:
+      matchExpressions: [{key: gresgate.io/managed, operator: NotIn, values: ["true"]}]
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
   matchConditions:
     - name: names-our-scheduler
       expression: object.spec.?schedulerName.orValue('') == 'gresgate'
   validations:
-    - expression: >-
-        namespaceObject.metadata.?labels[?'gresgate.io/managed'].orValue('') == 'true'
-        && request.namespace != {{ quote .Release.Namespace }}
-        && !('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
+    - expression: "false"
       message: the scheduler gresgate serves only namespaces with the label gresgate.io/managed=true
+{{- include "gresgate.binding" "gresgate-managed-namespaces-only" }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gresgate-admitted-pods-only
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {gresgate.io/managed: "true"}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  matchConditions:
+    - name: names-our-scheduler-and-skips-the-webhook
+      expression: >-
+        object.spec.?schedulerName.orValue('') == 'gresgate'
+        && (request.namespace == {{ quote .Release.Namespace }}
+          || 'kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
+  validations:
+    - expression: "false"
+      message: the scheduler gresgate serves neither mirror pods nor its own namespace
 {{- include "gresgate.binding" "gresgate-admitted-pods-only" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -38,8 +59,16 @@ spec:
   matchConditions:
     - name: ours
       expression: oldObject.spec.?schedulerName.orValue('') == 'gresgate'
+    - name: not-by-gresgate
+      expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gresgate'
+    - name: changes-what-is-guarded
+      expression: >-
+        request.?subResource.orValue('') == 'resize'
+        || object.metadata.?labels != oldObject.metadata.?labels
+        || object.metadata.?annotations != oldObject.metadata.?annotations
+        || object.spec.?schedulingGates != oldObject.spec.?schedulingGates
   variables:
-    # gresgate itself, and cluster admins.
+    # Cluster admins.
     - name: trusted
       expression: authorizer.group('gresgate.io').resource('gpunodes').check('patch').allowed()
     - name: metadata

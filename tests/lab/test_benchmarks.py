@@ -1,0 +1,39 @@
+"""Each benchmark at a tiny size, so that it keeps working. Counts are checked here; times are not."""
+
+import json
+import subprocess
+import sys
+
+from gresgate.lab.slurm.programs import why_no_real_slurm
+from tests.support.tiers import require
+
+
+def bench(*words):
+    command = [sys.executable, "-m", "gresgate", "bench", *words, "-o", "json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_schedule():
+    report = bench("schedule", "--nodes=2", "--rounds=1")
+    rates = {contender: rate["median"] for contender, rate in report["pods_per_second"].items()}
+    assert set(rates) == {"stock", "peer", "limit", "gresgate"}
+    assert min(rates.values()) > 0
+    for rival in ("peer", "limit"):
+        assert abs(report[f"ratio_to_{rival}"] - rates["gresgate"] / rates[rival]) < 0.01
+    assert report["api_writes_per_pod"]["limit"]["median"] <= 6
+    assert report["create_to_running"]["pods_per_second"]["median"] > 0
+
+
+def test_scale():
+    report = bench("scale", "--nodes=20", "--rounds=1", "--seconds=2")
+    assert (report["at_rest"]["writes"], report["at_rest"]["scheduler_attempts"]) == (0, 0)
+    assert report["for_each_freed_slice"]["large"]["bound"] == "4 of 4"
+
+
+def test_slurm():
+    require("real Slurm", why_no_real_slurm())
+    report = bench("slurm", "--jobs=30", "--samples=1")
+    assert report["calls_per_poll"]["all"] < 10
+    assert report["running_to_bound_seconds"]["p95"] > 0
