@@ -84,11 +84,13 @@ class JobBoard:
         metrics.SLURM_AGE.set_function(lambda: self._snapshot.now() - self._polled_at)
         try:
             while True:
+                due = self._snapshot.now() + self._poll_seconds
                 try:
                     await self._poll()
                 except SlurmError as error:
                     self._report(str(error))
-                await asyncio.sleep(self._poll_seconds)
+                # A slow Slurm still gets its rest.
+                await asyncio.sleep(max(due - self._snapshot.now(), self._poll_seconds / 2))
         finally:
             metrics.SLURM_AGE.set_function(float)
 

@@ -15,12 +15,13 @@ from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.user import User
 
 _OURS_ONE_IN, _POLLS, _LOOK_SECONDS = 10, 10, 0.02
+_BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, which takes 0.3 s over this queue.
 _URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
 
 
 def measure(jobs: int, samples: int, say: Callable[[str], object]) -> Report:
     say("Starting a lab with real Slurm")
-    with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real")) as lab:
+    with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS)) as lab:
         slurm, user = Operator(lab.plan), User(lab.api, "hpc")
         say(f"Queueing {jobs} jobs, a tenth of them for pods")
         for number in range(jobs):

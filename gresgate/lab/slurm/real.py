@@ -96,7 +96,7 @@ class RealSlurm:
         ports = self._plan.ports
         clients = f"{ports['srun-0']}-{ports[f'srun-{_CLIENT_PORTS - 1}']}"
         names = {"folder": self.folder, "root": self._root, "user": SLURM_USER, "kill_wait": KILL_WAIT_SECONDS}
-        return template.format(**names, ports=ports, clients=clients)
+        return template.format(**names, ports=ports, clients=clients, backfill=self._plan.shape.backfill_seconds)
 
     def _nodes(self) -> str:
         shape, lines = self._plan.shape, []
