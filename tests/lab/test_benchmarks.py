@@ -22,7 +22,7 @@ def test_schedule():
     assert min(rates.values()) > 0
     for rival in ("peer", "limit"):
         assert abs(report[f"ratio_to_{rival}"] - rates["gresgate"] / rates[rival]) < 0.01
-    assert report["api_writes_per_pod"]["limit"]["median"] <= 6
+    assert report["api_writes_per_pod"]["gresgate"]["median"] <= 6
     assert report["create_to_running"]["pods_per_second"]["median"] > 0
 
 

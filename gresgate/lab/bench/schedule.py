@@ -19,6 +19,13 @@ from gresgate.lab.processes import wait_for
 from gresgate.lab.user import container
 
 _SERVICES = {"limit": "limit", "gresgate": "gresgate-0"}
+_PARTS = {
+    "service": tuple(_SERVICES.values()),
+    "api_server": ("apiserver",),
+    "etcd": ("etcd",),
+    "schedulers": ("default-scheduler", "scheduler-0"),
+    "controllers": ("controller-manager",),
+}
 _ON_A_PODS_WAY = ("pods", "resourceclaims", "gpunodes", "events")
 _PLAYED_NODES, _SINGLES, _CALLS_A_POD = 4, 10, 6
 
@@ -62,7 +69,7 @@ class _Race:
 
     async def _schedule(self, kube: Kube, contender: str) -> None:
         pods = mix(self._pods, peer.pod if contender == "peer" else _plain_pod)
-        self._samples["rate", contender].append((await burst(kube, peer.NAMESPACE, pods, self._longest)).rate)
+        await self._time(kube, contender, peer.NAMESPACE, pods)
         await clear(kube, peer.NAMESPACE)
 
     async def _serve(self, kube: Kube, contender: str) -> None:
@@ -76,18 +83,26 @@ class _Race:
         wait_for(lambda: startup.admits_slices(lab), "the API server to call the webhook")
         await burst(kube, "mig", [fabric.slice_pod("first", fabric.MIX[0])], self._longest)  # so that it leads
 
-        writes, cpu = api_writes(lab), cpu_seconds(lab, process)
-        result = await burst(kube, "mig", mix(self._pods), self._longest)
-        cpu, writes = cpu_seconds(lab, process) - cpu, api_writes(lab) - writes
-        figures = {"rate": result.rate, "cpu": 1000 * cpu / self._pods}
-        figures["writes"] = sum(writes[kind] for kind in _ON_A_PODS_WAY) / self._pods
-        for name, value in (
-            figures | handlers.microseconds(lab, process, self._nodes, _CALLS_A_POD * self._pods)
-        ).items():
-            self._samples[name, contender].append(value)
+        await self._time(kube, contender, "mig", mix(self._pods))
+        for name, cost in handlers.microseconds(lab, process, self._nodes, _CALLS_A_POD * self._pods).items():
+            self._samples[name, contender].append(cost)
         lab.processes.stop(process)
         await clear(kube, "mig")
         await empty_ledgers(kube)
+
+    async def _time(self, kube: Kube, contender: str, namespace: str, pods: list[Json]) -> None:
+        writes, cpu = api_writes(self._lab), self._cpu_by_part()
+        result = await burst(kube, namespace, pods, self._longest)
+        cpu_after, writes = self._cpu_by_part(), api_writes(self._lab) - writes
+        self._samples["rate", contender].append(result.rate)
+        if result.bound == len(pods):  # or the costs include pods that are not through
+            self._samples["writes", contender].append(sum(writes[kind] for kind in _ON_A_PODS_WAY) / len(pods))
+            for part, seconds in cpu_after.items():
+                self._samples[part, contender].append(1000 * (seconds - cpu[part]) / len(pods))
+
+    def _cpu_by_part(self) -> dict[str, float]:
+        running = self._lab.processes.find
+        return {part: sum(cpu_seconds(self._lab, p) for p in group if running(p)) for part, group in _PARTS.items()}
 
     def _report(self) -> Report:
         def of(measure: str) -> Report:
@@ -103,7 +118,7 @@ class _Race:
             "ratio_to_peer": compared("rate", "peer"),
             "ratio_to_limit": compared("rate", "limit"),
             "api_writes_per_pod": of("writes"),
-            "cpu_ms_per_pod": of("cpu"),
+            "cpu_ms_per_pod": {part: of(part) for part in _PARTS},
             **{f"{name}_cpu_us": of(name) | {"ratio": compared(name, "limit")} for name in ("filter", "admission")},
             "machine": machine(self._lab),
         }
