@@ -45,7 +45,8 @@ def schedule(
 
         if pods and pods > _PODS_A_NODE * nodes:
             raise Invalid(f"{nodes} node(s) hold only {_PODS_A_NODE * nodes} pods of the mix")
-        report = schedule.measure(nodes, pods or min(500, _PODS_A_NODE * nodes), rounds, seconds, _say)
+        pods = pods or min(500, _PODS_A_NODE * nodes // 2)  # the peer packs too loosely for more
+        report = schedule.measure(nodes, pods, rounds, seconds, _say)
     emit(output, report, figures.table(report))
 
 

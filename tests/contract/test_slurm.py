@@ -104,7 +104,8 @@ def spec(lab):
 
 
 async def until(check):
-    async with asyncio.timeout(30):
+    # slurmd can miss a cancel that overtakes the job's launch, and slurmctld repeats it only after a minute.
+    async with asyncio.timeout(90):
         while not (result := await check()):
             await asyncio.sleep(0.05)
     return result

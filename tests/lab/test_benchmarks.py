@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from tests.support.tiers import require
 
@@ -21,7 +23,8 @@ def test_schedule():
     assert set(rates) == {"stock", "peer", "limit", "gresgate"}
     assert min(rates.values()) > 0
     for rival in ("peer", "limit"):
-        assert abs(report[f"ratio_to_{rival}"] - rates["gresgate"] / rates[rival]) < 0.01
+        assert report[f"ratio_to_{rival}"] == pytest.approx(rates["gresgate"] / rates[rival], abs=0.01)
+    assert set(report["api_writes_per_pod"]) == set(rates), "one of them did not bind every pod"
     assert report["api_writes_per_pod"]["gresgate"]["median"] <= 6
     assert report["create_to_running"]["pods_per_second"]["median"] > 0
 

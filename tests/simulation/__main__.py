@@ -1,5 +1,6 @@
 """python -m tests.simulation FIRST COUNT [MUTANT]: one line a seed, and stops at the first broken promise."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -21,6 +22,8 @@ def main(first, count, mutant=None):
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     if mutant:
         mutate(mutant)
+    gc.freeze()
+    gc.set_threshold(100_000)  # at its default the collector takes a fifth of the time
     for seed in range(int(first), int(first) + int(count)):
         try:
             print(f"seed {seed}: kept, over {run_in_virtual_time(weather_the_storm(seed))} changes", flush=True)

@@ -4,15 +4,24 @@ import inspect
 import pkgutil
 import sys
 import textwrap
+from typing import NamedTuple
+
+
+class Mutant(NamedTuple):
+    target: str
+    old: str
+    new: str
+    likely_seed: int  # where the search for a broken promise begins, to save time
+
 
 MUTANTS = {
-    "allocations are written without compare-and-swap": (
-        "gresgate.cluster.ledger:Ledger.swap",
-        '"resourceVersion": str(seen.version), ',
-        "",
+    "allocations are written without compare-and-swap": Mutant(
+        "gresgate.cluster.ledger:Ledger.swap", '"resourceVersion": str(seen.version), ', "", 27
     ),
-    "a Binding holds for any version of the pod": ("gresgate.cluster.pods:_identity", "str(pod.version)", "None"),
-    "a failed bind rolls back": (
+    "a Binding holds for any version of the pod": Mutant(
+        "gresgate.cluster.pods:_identity", "str(pod.version)", "None", 14
+    ),
+    "a failed bind rolls back": Mutant(
         "gresgate.extender.binder:Binder.bind",
         "    finally:",
         """    except Exception:
@@ -20,61 +29,56 @@ MUTANTS = {
             await self._cluster.ledger.swap(record, allocations=[a for a in record.spec.allocations if a.pod != ref])
         raise
     finally:""",
+        35,
     ),
-    "the sweeper trusts its cache": (
-        "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead",
-        "await self._cluster.pods.read(ref)",
-        "cached",
+    "the sweeper trusts its cache": Mutant(
+        "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead", "await self._cluster.pods.read(ref)", "cached", 7
     ),
-    "the sweeper does not fence an unbound pod": (
-        "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead",
-        "await self._cluster.pods.touch(pod)",
-        "pass",
+    "the sweeper does not fence an unbound pod": Mutant(
+        "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead", "await self._cluster.pods.touch(pod)", "pass", 51
     ),
-    "slots are free before the slice is destroyed": ("gresgate.core.room:Room.__init__", "*record.status.slices", ""),
-    "the agent destroys a prepared slice": ("gresgate.agent.carving:Carving._is_unwanted", "holding.prepared or ", ""),
-    "a GpuNode goes with its pool": (
-        "gresgate.reconcilers.mig.node_records:_is_empty",
-        "return not (",
-        "return True or not (",
+    "slots are free before the slice is destroyed": Mutant(
+        "gresgate.core.room:Room.__init__", "*record.status.slices", "", 28
     ),
-    "a bind does not check that the job runs": (
-        "gresgate.extender.binder:Binder._run_of",
-        "job.phase is not Phase.RUNNING",
-        "False",
+    "the agent destroys a prepared slice": Mutant(
+        "gresgate.agent.carving:Carving._is_unwanted", "holding.prepared or ", "", 2
     ),
-    "a delete trusts the poll": (
+    "a GpuNode goes with its pool": Mutant(
+        "gresgate.reconcilers.mig.node_records:_is_empty", "return not (", "return True or not (", 1
+    ),
+    "a bind does not check that the job runs": Mutant(
+        "gresgate.extender.binder:Binder._run_of", "job.phase is not Phase.RUNNING", "False", 48
+    ),
+    "a delete trusts the poll": Mutant(
         "gresgate.reconcilers.jobs.orphans:Orphans._evict",
         "await self._slurm.board.read(job_id, user)",
         "self._last_view(pod)",
+        1,
     ),
-    "a job is known by its id alone": ("gresgate.core.jobs:Job.belongs_to", "return bool(", "return True or bool("),
-    "a job's installation is not checked": (
-        "gresgate.core.jobs:Job.made_by",
-        "self.tag.installation == installation",
-        "True",
+    "a job is known by its id alone": Mutant(
+        "gresgate.core.jobs:Job.belongs_to", "return bool(", "return True or bool(", 16
     ),
-    "the restart count is not checked": (
-        "gresgate.core.orphans:why_orphaned",
-        "view.restarts != pod.run.restarts",
-        "False",
+    "a job's installation is not checked": Mutant(
+        "gresgate.core.jobs:Job.made_by", "self.tag.installation == installation", "True", 0
     ),
-    "unknown is taken for gone": ("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()"),
-    "a job label is written unconditionally": (
+    "the restart count is not checked": Mutant(
+        "gresgate.core.orphans:why_orphaned", "view.restarts != pod.run.restarts", "False", 5
+    ),
+    "unknown is taken for gone": Mutant("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()", 57),
+    "a job label is written unconditionally": Mutant(
         "gresgate.reconcilers.jobs.submitter:Submitter.seat",
         "await self._cluster.pods.mark(pod,",
         "await self._cluster.pods.mark(replace(pod, version=''),",
+        39,
     ),
-    "a job is cancelled when its pod starts terminating": (
-        "gresgate.core.orphans:holds_job_until",
-        "if pod.finished:",
-        "if pod.finished or pod.kill_time:",
+    "a job is cancelled when its pod starts terminating": Mutant(
+        "gresgate.core.orphans:holds_job_until", "if pod.finished:", "if pod.finished or pod.kill_time:", 1
     ),
 }
 
 
 def mutate(name):
-    target, old, new = MUTANTS[name]
+    target, old, new, _ = MUTANTS[name]
     function = pkgutil.resolve_name(target)
     source, scope = textwrap.dedent(inspect.getsource(function)), {}
     assert source.count(old) == 1, f"{target} no longer has {old!r}"

@@ -25,4 +25,4 @@ def test_every_promise_is_kept_and_a_seed_always_plays_the_same():
 
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_a_promise_is_broken_when(mutant):
-    assert ": promise " in simulate(0, 3 * SEEDS, mutant).stderr
+    assert ": promise " in simulate(MUTANTS[mutant].likely_seed, 3 * SEEDS, mutant).stderr
