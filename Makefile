@@ -22,5 +22,5 @@ crds: .venv/dev
 # Named for the extra that has been installed.
 .venv/lab .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(@F)]'
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable '.[$(@F)]'
 	touch $@

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import shlex
 import sys
@@ -26,6 +27,12 @@ app.command()(daemons.agent)
 app.command()(lab.demo)
 app.add_typer(lab.app, name="lab")
 app.add_typer(bench.app, name="bench")
+
+
+@app.callback()
+def _escape_what_the_locale_cannot_show() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def as_kubectl_plugin() -> None:

@@ -17,7 +17,7 @@ from msgspec import Struct
 from gresgate.lab.errors import LabError
 
 _T = TypeVar("_T")
-_INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH")
+_INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH", "GOGC")
 
 
 class _Program(Struct):

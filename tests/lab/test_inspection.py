@@ -115,6 +115,12 @@ def test_explain_says_what_manifests_would_meet_and_creates_nothing(lab):
     assert (done.returncode, lab.api.items(paths.PODS), lab.api.items(paths.POOL_CLAIMS)) == (1, [], [])
 
 
+def test_a_locale_that_cannot_show_a_name_gets_it_escaped(lab, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    pod = {"kind": "Pod", "metadata": {"name": "café"}, "spec": {"containers": [container({})]}}
+    assert "caf\\xe9" in gresgate(lab, "explain", "-n", "mig", "-f", "-", stdin=json.dumps(pod)).stdout
+
+
 def test_status_draws_slots_with_their_owners_and_follows_changes(lab, crowd, mig):
     drawing = gresgate(lab, "status").stdout
     assert "secretive/hidden-holder 4g.40gb" in drawing and drawing.count("free") >= 4 and "\x1b" not in drawing
