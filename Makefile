@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint crds
+.PHONY: demo test test-systems test-simulation lint crds
 
 demo: .venv/lab
 	$(BIN)/gresgate demo
 
+# The simulation only computes, so it runs in the time that the other tests spend waiting.
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-systems test-simulation
+
+test-systems: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/simulation
+
+test-simulation: .venv/dev
+	nice -n 19 $(BIN)/pytest --quiet tests/simulation
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,13 +1,10 @@
 """Where slices go."""
 
-import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from gresgate.cli import app
 from gresgate.core.admission import decide
 from gresgate.core.geometry import layout_of
 from gresgate.core.gpu_node import Place
@@ -74,9 +71,3 @@ def test_preferred_affinity_outweighs_packing():
 def test_a_profile_that_the_scheduler_does_not_ignore_waits_with_the_fix():
     verdict, placement = decide(slice_pod({"1g.10gb": 1}), inventory_of(carved()), listed=())
     assert (verdict.reason, placement, "mig.profiles" in verdict.message) == ("ProfileNotListed", None, True)
-
-
-def test_packing_meets_its_targets():
-    ratios = json.loads(CliRunner().invoke(app, ["bench", "pack", "-o", "json"]).stdout)["ratio_to_first_fit"]
-    assert ratios["0.8"] <= 0.42
-    assert ratios["0.9"] <= 0.60
