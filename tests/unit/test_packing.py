@@ -1,6 +1,5 @@
 """Where slices go."""
 
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
