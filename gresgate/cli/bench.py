@@ -34,7 +34,7 @@ Rounds = Annotated[int, typer.Option(min=1, help="Turns for each contender.")]
 @app.command()
 def schedule(
     nodes: Annotated[int, typer.Option(min=1, max=5000, help="Of 8 GPUs each.")] = 100,
-    pods: Annotated[int | None, typer.Option(min=1, help="In a burst.", show_default="500, if they fit")] = None,
+    pods: Annotated[int | None, typer.Option(min=1, help="In a burst.", show_default="8 a node, up to 500")] = None,
     rounds: Rounds = 3,
     seconds: Annotated[float, typer.Option(min=1, help="The longest that a burst is timed for.")] = 60,
     output: Output = Format.TEXT,
