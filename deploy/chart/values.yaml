@@ -10,6 +10,8 @@ imagePullSecrets: []
 replicas: 2
 resources:
   requests: {cpu: 200m, memory: 256Mi}
+  limits: {memory: 2Gi}
+podAnnotations: {}
 nodeSelector: {}
 tolerations: []
 
@@ -25,6 +27,7 @@ scheduler:
   qps: 200
   resources:
     requests: {cpu: 200m, memory: 256Mi}
+    limits: {memory: 8Gi}
 
 webhook:
   # Only for a service that runs outside the cluster: where the API server reaches /mutate.
@@ -86,3 +89,5 @@ agent:
   containerdConfig: /etc/containerd/config.toml
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  podAnnotations: {}

@@ -76,6 +76,7 @@ def up(
     slurm: Slurm = None,
     replicas: Annotated[int, typer.Option(min=1, max=9, help="Replicas of gresgate.")] = 1,
     cloud: Annotated[CloudKind | None, typer.Option(help="Add a stand-in cloud, and namespace tpu.")] = None,
+    accounting: Annotated[bool, typer.Option("--accounting", help="Add slurmdbd on MariaDB, with limits.")] = False,
 ) -> None:
     """Start a lab in the background, and return when it is ready."""
     with in_lab():
@@ -93,6 +94,7 @@ def up(
             slurm=_slurm_to_use(slurm),
             replicas=replicas,
             cloud=cloud is not None,
+            accounting=accounting,
         )
         lab = startup.up(folder, shape, lambda step: typer.echo(step, err=True))
         typer.echo(f"The lab is up. To use it:\n  . {shlex.quote(str(lab.plan.home / 'env'))}")

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     SLURM_UNREACHABLE = "SlurmUnreachable"
     SLURM_REFUSED = "SlurmRefused"
     NO_SLURM_NODE = "NoSlurmNode"
+    NO_SLURM_JOB = "NoSlurmJob"
     INVALID_JOB = "InvalidJob"
     GANG_INCOMPLETE = "GangIncomplete"
     GRANTED_NODE_UNFIT = "GrantedNodeUnfit"

@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from gresgate.core import durations
 from gresgate.core.errors import Invalid, suggestion
+from gresgate.core.quantities import amount, mebibytes
 from gresgate.core.seats import Isolation
 
 _SMALLEST_CLOCK_TIME = 3600  # what YAML 1.1 makes of an unquoted 1:00:00
@@ -33,6 +34,13 @@ def _minutes(value: object) -> int:
     return durations.minutes(str(value))
 
 
+def _mebibytes(value: object) -> int:
+    if amount(str(value)) < 2**20:
+        raise Invalid(f"{value!r} counts bytes and is less than 1Mi; give a unit, like 8G or 16Gi")
+    return mebibytes(amount(str(value)))
+
+
+Mebibytes = Annotated[int, BeforeValidator(_mebibytes)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Minutes = Annotated[int, BeforeValidator(_minutes)]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$")]
@@ -49,6 +57,7 @@ class Tenant(Section):
     reservations: tuple[str, ...] | None = None
     time_limit: Minutes | None = None
     max_time_limit: Minutes | None = None
+    default_memory: Mebibytes | None = None
     max_priority: int = Field(0, ge=0)
     all_pods: bool = False
     mig: Literal["Dynamic", "Static"] = "Dynamic"

@@ -22,6 +22,7 @@ def rendered() -> str:
         imagePullSecrets=_LIST,
         replicas=_COUNT,
         resources=_MAPPING,
+        podAnnotations=_LABELS,
         nodeSelector=_LABELS,
         tolerations=_LIST,
         networkPolicy=_only(enabled=_FLAG, webhookFrom=_LIST, metricsFrom=_LIST),
@@ -41,6 +42,7 @@ def rendered() -> str:
         rbac=_only(owners={**_MAPPING, "additionalProperties": _TEXTS}),
         agent=_only(
             enabled=_FLAG,
+            podAnnotations=_LABELS,
             nodeSelector=_LABELS,
             tolerations=_LIST,
             resources=_MAPPING,

@@ -37,6 +37,7 @@ class Shape(Struct, frozen=True):
     slurm: Literal["real", "sim", "none"] = "sim"
     slurm_suite: str = "trixie"
     slurm_external: bool = False
+    accounting: bool = False
     backfill_seconds: int = 1  # so that a pending job soon has an estimated start
     replicas: int = 1
     values: dict[str, Any] = {}  # for the chart, over the lab's own
