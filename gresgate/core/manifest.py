@@ -77,9 +77,29 @@ class PodSpec(Record, frozen=True):
         return NodeRules(selector, affinity.required.node_selector_terms, affinity.preferred, self.tolerations)
 
 
+class _Terminated(Record, frozen=True):
+    exit_code: int = 0
+
+
+class _ContainerState(Record, frozen=True):
+    terminated: _Terminated | None = None
+
+
+class _ContainerStatus(Record, frozen=True):
+    state: _ContainerState = _ContainerState()
+
+
 class PodStatus(Record, frozen=True):
     phase: str = "Pending"
     conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+    init_container_statuses: tuple[_ContainerStatus, ...] = ()
+
+    @property
+    def exit_code(self) -> int:
+        """That of the first container that failed, or 0. Init containers come last, for a sidecar ends by a signal."""
+        ends = (status.state.terminated for status in (*self.container_statuses, *self.init_container_statuses))
+        return next((end.exit_code for end in ends if end and end.exit_code), 0)
 
     def condition(self, kind: str, status: str) -> Condition | None:
         return next((c for c in self.conditions if (c.type, c.status) == (kind, status)), None)
