@@ -7,6 +7,7 @@ from pathlib import Path
 from gresgate.config import Settings, load_settings, settings_from
 from gresgate.console.doctor import cluster
 from gresgate.console.doctor.findings import Finding
+from gresgate.console.doctor.nodes import gpu_nodes
 from gresgate.console.doctor.slurm import slurm
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.node import Node, NodeManifest
@@ -26,7 +27,7 @@ async def examine(kube: Kube, namespace: str, config: Path | None, overrides: Ma
         nodes = [Node.of(manifest) for manifest in await kube.all(paths.NODES, NodeManifest)]
     except Denied as error:
         return [*findings, Finding("nodes", "skipped", str(error), _RIGHTS)]
-    findings += await _collect("gpu-nodes", cluster.gpu_nodes(kube, nodes))
+    findings += await _collect("gpu-nodes", gpu_nodes(kube, nodes))
     findings += await _collect("webhook", cluster.service(kube, namespace))
     if installed:
         findings += await _collect("certificate", cluster.certificate(kube, namespace, settings.webhook.secret))
