@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from gresgate.core.gpu_node import Place
+from gresgate.lab.nvml.stand_in import CAPS_MAJOR
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
 from gresgate.nvml.api import DriverReplaced, HardwareError, Mode
 from gresgate.nvml.driver import Nvml
-from tests.support.fake_nvml import CAPS_MAJOR, FakeNvml
+from tests.support.fake_nvml import fake_nvml
 
 
 class Emulator:
@@ -22,6 +23,9 @@ class Emulator:
     def set_gpu(self, index, mode, busy=False):
         self.gpus.gpus[index].mode, self.gpus.gpus[index].busy = Mode[mode], busy
 
+    def break_gpu(self, index):
+        self.gpus.gpus[index].mode = Mode.LOST
+
     def fail(self, *calls):
         self.gpus.failing = set(calls)
 
@@ -30,7 +34,7 @@ class Emulator:
 def build(request, tmp_path):
     def build(model="h100-80gb"):
         if request.param == "nvml":
-            return Nvml(tmp_path), FakeNvml(tmp_path, model)
+            return Nvml(tmp_path), fake_nvml(tmp_path, model)
         gpus = EmulatedGpus("node", MODELS[model], 2)
         return gpus, Emulator(gpus)
 
@@ -123,9 +127,11 @@ def test_a_busy_gpu_is_not_put_into_mig_mode_and_a_lost_one_spoils_no_other(rig)
     controls.set_gpu(1, "OFF", busy=True)
     with pytest.raises(HardwareError, match="runs a process"):
         hardware.enable_mig(hardware.cards()[1].uuid)
-    for mode in ("OFF", "LOST", "UNSUPPORTED"):
+    for mode in ("OFF", "UNSUPPORTED"):
         controls.set_gpu(1, mode)
         assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode[mode]]
+    controls.break_gpu(1)
+    assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode.LOST]
 
 
 def test_a_driver_that_is_not_loaded_is_an_error(build):
@@ -136,7 +142,7 @@ def test_a_driver_that_is_not_loaded_is_an_error(build):
 
 
 def test_nvml_reports_a_pending_mode_an_unreadable_gpu_and_a_replaced_driver_and_lets_go(tmp_path):
-    hardware, fake = Nvml(tmp_path), FakeNvml(tmp_path)
+    hardware, fake = Nvml(tmp_path), fake_nvml(tmp_path)
     fake.set_gpu(0, "OFF", needs_reset=True)
     fake.set_gpu(1, "ON")
     fake.fail("list")
@@ -151,7 +157,7 @@ def test_nvml_reports_a_pending_mode_an_unreadable_gpu_and_a_replaced_driver_and
 
 
 def test_nvml_names_devices_by_minor_number_and_slices_outlive_the_process(tmp_path):
-    hardware, fake = Nvml(tmp_path), FakeNvml(tmp_path)
+    hardware, fake = Nvml(tmp_path), fake_nvml(tmp_path)
     fake.set_gpu(0, "ON")
     script = (
         "import sys; from gresgate.nvml.driver import *\n"

@@ -18,7 +18,7 @@ from gresgate.lab.plan import NAMESPACE, POOL_LABEL
 from gresgate.lab.played import host
 from gresgate.lab.processes import output_of, wait_for
 from gresgate.lab.tools import KUBERNETES, conda_packages
-from tests.support.fake_nvml import FakeNvml
+from tests.support.fake_nvml import fake_nvml
 
 NAME, IMAGE = "real", "busybox:lab"
 _ADDRESS = "192.0.2.1"  # on the private loopback device, for the kubelet refuses 127.0.0.1
@@ -90,7 +90,7 @@ def private_network():
 class RealNode:
     def __init__(self, lab):
         self.lab, self.root = lab, lab.plan.runtime / "private/node"
-        self.nvml = FakeNvml(self.root / "proc")
+        self.nvml = fake_nvml(self.root / "proc")
         self._runtime, self._kubelet = programs()
         self._write_files()
 

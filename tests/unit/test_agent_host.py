@@ -11,7 +11,7 @@ from gresgate.agent.holdings import claim_of
 from gresgate.core.gpu_node import GpuNodeSpec, Place
 from gresgate.lab.played import host as played
 from gresgate.nvml.driver import Nvml
-from tests.support.fake_nvml import FakeNvml
+from tests.support.fake_nvml import fake_nvml
 from tests.support.records import allocations_for, ready_node, slice_pod
 
 POD = slice_pod({"1g.10gb": 2}, "0a1b")
@@ -31,7 +31,7 @@ def host(tmp_path):
 
 @pytest.fixture
 def nvml(host):
-    return FakeNvml(host.proc)
+    return fake_nvml(host.proc)
 
 
 def write(host, files):

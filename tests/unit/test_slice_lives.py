@@ -17,7 +17,7 @@ from gresgate.core.inventory import Inventory
 from gresgate.core.records import Metadata
 from gresgate.lab.played import host as played
 from gresgate.nvml.driver import Nvml
-from tests.support.fake_nvml import FakeNvml
+from tests.support.fake_nvml import fake_nvml
 from tests.support.records import allocations_for, ready_node, slice_pod
 
 PROFILES = st.sampled_from(["1g.10gb", "1g.10gb.me", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb"])
@@ -50,7 +50,7 @@ class SliceLives(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         self.host = played.boot(Path(self.folder.name))
-        self.fake, self.nvml = FakeNvml(self.host.proc), Mortal(self.host.proc)
+        self.fake, self.nvml = fake_nvml(self.host.proc), Mortal(self.host.proc)
         self.record = GpuNode(Metadata("node"), GpuNodeSpec("pool", True, False))
         self.numbers, self.faults = count(), set()
         self.running = {}  # the CDI device of each pod whose claim the kubelet has prepared

@@ -1,9 +1,13 @@
 /* A stand-in for libnvidia-ml.so.1, with the calls that gresgate makes.
  *
- * Its state is the file that FAKE_NVML_STATE names, mapped into every process that uses it. The fake* functions
- * describe the GPUs and inject errors. Handles are small numbers: an index, plus one so that none is null.
+ * Its state is a file beside the library, mapped into every process that uses it. The fake* functions describe the
+ * GPUs and inject errors. Handles are small numbers: an index, plus one so that none is null.
+ * It calls neither sscanf nor strtol, whose symbols in a new glibc would keep it out of an older container.
  */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,14 +15,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, GPU_IS_LOST = 15, IN_USE = 19, NO_ROOM = 23 };
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, IN_USE = 19, NO_ROOM = 23 };
 enum { GPUS = 8, PROFILES = 10, INSTANCES = 14, FAULTS = 8, NAME = 96 };
-enum { MIG_OFF, MIG_ON, MIG_PENDING, MIG_UNSUPPORTED, LOST };
+enum { MIG_OFF, MIG_ON, MIG_PENDING, MIG_UNSUPPORTED };
 
 typedef struct { unsigned start, size; } Placement;
 typedef struct { char name[NAME]; unsigned id, compute, size, starts, limit, media; } Profile;
 typedef struct { int exists, has_compute; unsigned profile, start; } Instance;
-typedef struct { int mode, busy, needs_reset; Instance instances[INSTANCES]; } Gpu;
+typedef struct { int mode, busy, needs_reset, error; Instance instances[INSTANCES]; } Gpu;
 typedef struct { char function[NAME]; int error; } Fault;
 typedef struct { char model[NAME]; unsigned count, first_id; Profile profiles[PROFILES]; Gpu gpus[GPUS]; Fault faults[FAULTS]; } State;
 
@@ -32,7 +36,11 @@ static int opened;
 static State *state(void) {
     static State *mapped;
     if (!mapped) {
-        int file = open(getenv("FAKE_NVML_STATE"), O_RDWR | O_CREAT, 0600);
+        Dl_info library;
+        char path[PATH_MAX];
+        dladdr(&opened, &library);
+        snprintf(path, sizeof path, "%s.state", library.dli_fname);
+        int file = open(path, O_RDWR | O_CREAT, 0600);
         if (file < 0 || ftruncate(file, sizeof(State))) abort();
         mapped = mmap(NULL, sizeof(State), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
         close(file);
@@ -58,7 +66,7 @@ static int injected(const char *function) {
 }
 
 #define ENTER() do { int error = opened ? injected(__func__) : UNINITIALIZED; if (error) return error; } while (0)
-#define ENTER_GPU(handle) do { ENTER(); if (gpu_at(handle)->mode == LOST) return GPU_IS_LOST; } while (0)
+#define ENTER_GPU(handle) do { ENTER(); if (gpu_at(handle)->error) return gpu_at(handle)->error; } while (0)
 #define ENTER_MIG(handle) do { ENTER_GPU(handle); if (gpu_at(handle)->mode != MIG_ON) return NOT_SUPPORTED; } while (0)
 
 void fakeReset(const char *model, unsigned count) {
@@ -70,12 +78,16 @@ void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute
     state()->profiles[index] = (Profile){"", id, compute, size, starts, limit, media};
     snprintf(state()->profiles[index].name, NAME, "%s", name);
 }
-void fakeGpu(unsigned index, int mode, int busy, int needs_reset) { state()->gpus[index] = (Gpu){mode, busy, needs_reset, {{0}}}; }
+void fakeGpu(unsigned index, int mode, int busy, int needs_reset) { state()->gpus[index] = (Gpu){mode, busy, needs_reset, OK, {{0}}}; }
+void fakeBreak(unsigned index, int error) { state()->gpus[index].error = error; }
 void fakeFault(unsigned slot, const char *function, int error) {
     snprintf(state()->faults[slot].function, NAME, "%s", function);
     state()->faults[slot].error = error;
 }
-void fakeRenumber(void) { state()->first_id++; }
+void fakeReboot(void) {
+    memset(state()->gpus, 0, sizeof state()->gpus);
+    state()->first_id++;
+}
 int fakeOpened(void) { return opened; }
 
 const char *nvmlErrorString(int error) { return error == IN_USE ? "In use by another client" : "Insufficient Resources"; }
@@ -89,11 +101,11 @@ int nvmlDeviceGetName(uintptr_t gpu, char *name, unsigned size) { (void)gpu; ENT
 int nvmlDeviceGetMinorNumber(uintptr_t gpu, unsigned *minor) { ENTER_GPU(gpu); *minor = state()->count - gpu; return OK; }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, uintptr_t *gpu) {
-    unsigned number;
+    char known[NAME];
     ENTER();
-    if (sscanf(uuid, "GPU-%u", &number) != 1 || number < 1 || number > state()->count) return NOT_FOUND;
-    *gpu = number;
-    return OK;
+    for (*gpu = state()->count; *gpu; --*gpu)
+        if (nvmlDeviceGetUUID(*gpu, known, NAME) == OK && !strcmp(uuid, known)) return OK;
+    return NOT_FOUND;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t gpu, unsigned *count, void *processes) {

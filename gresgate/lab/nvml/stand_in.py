@@ -1,0 +1,93 @@
+"""Builds the stand-in libnvidia-ml.so.1 in a folder, and steers it from any process."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Literal, Self
+
+from gresgate.core.profiles import parse_profile
+from gresgate.lab.errors import LabError
+from gresgate.lab.played.models import MODELS
+
+LIBRARY = "libnvidia-ml.so.1"
+CAPS_MAJOR = 508
+
+_MODES = {"OFF": 0, "ON": 1, "UNSUPPORTED": 3}
+_BREAKAGES = {"lost": 15, "unknown": 999}
+_FAULTS = {
+    "open": ("nvmlInitWithFlags", 9),
+    "mismatch": ("nvmlInitWithFlags", 18),
+    "enable": ("nvmlDeviceSetMigMode", 4),
+    "list": ("nvmlDeviceGetGpuInstances", 999),
+    "create": ("nvmlDeviceCreateGpuInstanceWithPlacement", 999),
+    "compute": ("nvmlGpuInstanceCreateComputeInstance", 999),
+    "destroy": ("nvmlGpuInstanceDestroy", 19),
+}
+_INDICES = (0, 1, 2, 3, 4, 7, 9)  # with holes, as a driver's are
+
+
+class NvmlStandIn:
+    """The GPUs of one machine. Their state is a file beside the library, which every process that loads it shares.
+
+    So a container needs only the folder, mounted writable at any path and named in LD_LIBRARY_PATH.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        """Attaches to what `install` put in the folder. nvidia-ml-py gets the first one that its process loaded."""
+        if not (folder / LIBRARY).exists():
+            raise LabError(f"{folder} holds no stand-in for NVML")
+        self.library = ctypes.CDLL(folder / LIBRARY)
+        self.environment = {"LD_LIBRARY_PATH": str(folder)}
+
+    @classmethod
+    def install(cls, folder: Path, proc: Path, model: str = "h100-80gb", count: int = 2) -> Self:
+        """Makes fresh GPUs with MIG off, and writes what their driver would show in /proc under `proc`."""
+        if not (folder / LIBRARY).exists():
+            _build(folder)
+        stand_in, described = cls(folder), MODELS[model].model
+        stand_in.library.fakeReset(described.name.encode(), count)
+        for index, p in zip(_INDICES, described.profiles, strict=False):
+            name, starts = f"MIG {p.name.replace('.me', '+me')}".encode(), sum(1 << start for start in p.starts)
+            compute = parse_profile(p.name).compute
+            stand_in.library.fakeProfile(index, name, 20 - index, compute, p.size, starts, p.limit, p.media)
+        _write_driver_tables(proc, count)
+        return stand_in
+
+    def set_gpu(self, index: int, mode: str, busy: bool = False, needs_reset: bool = False) -> None:
+        """Empties a GPU and sets its MIG mode: OFF, ON or UNSUPPORTED."""
+        self.library.fakeGpu(index, _MODES[mode], busy, needs_reset)
+
+    def break_gpu(self, index: int, how: Literal["lost", "unknown"] = "lost") -> None:
+        """Makes one GPU answer that it fell off the bus, or answer NVML's UNKNOWN error. Its slices stay."""
+        self.library.fakeBreak(index, _BREAKAGES[how])
+
+    def mend_gpu(self, index: int) -> None:
+        self.library.fakeBreak(index, 0)
+
+    def fail(self, *calls: str) -> None:
+        """Makes these calls fail on every GPU, and all others work."""
+        for slot, (call, (function, error)) in enumerate(_FAULTS.items()):
+            self.library.fakeFault(slot, function.encode() if call in calls else b"", error)
+
+    def reboot(self) -> None:
+        """Loses every slice and MIG mode, as an H100 does. New instances get other ids."""
+        self.library.fakeReboot()
+
+
+def _build(folder: Path) -> None:
+    if not shutil.which("cc"):
+        raise LabError("The stand-in for NVML needs a C compiler: install gcc")
+    folder.mkdir(parents=True, exist_ok=True)
+    options = ("-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{LIBRARY}")
+    subprocess.run(["cc", *options, "-o", folder / LIBRARY, Path(__file__).with_name("nvml.c")], check=True)
+
+
+def _write_driver_tables(proc: Path, count: int) -> None:
+    instances = [f"gpu{gpu}/gi{gi}" for gpu in range(count) for gi in range(15)]
+    capabilities = ["config", "monitor", *(f"{gi}/{part}access" for gi in instances for part in ("", "ci0/"))]
+    (proc / "driver/nvidia-caps").mkdir(parents=True, exist_ok=True)
+    (proc / "driver/nvidia-caps/mig-minors").write_text("".join(f"{c} {n}\n" for n, c in enumerate(capabilities, 1)))
+    (proc / "devices").write_text(
+        f"Character devices:\n195 nvidia\n{CAPS_MAJOR} nvidia-caps\n509 nvidia-caps-imex-channels\n"
+    )
