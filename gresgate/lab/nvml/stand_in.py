@@ -37,7 +37,7 @@ class NvmlStandIn:
         """Attaches to what `install` put in the folder. nvidia-ml-py gets the first one that its process loaded."""
         if not (folder / LIBRARY).exists():
             raise LabError(f"{folder} holds no stand-in for NVML")
-        self.library = ctypes.CDLL(folder / LIBRARY)
+        self.library = ctypes.CDLL(str(folder / LIBRARY))
         self.environment = {"LD_LIBRARY_PATH": str(folder)}
 
     @classmethod
