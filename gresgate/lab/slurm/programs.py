@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -26,6 +27,8 @@ _PROGRAMS = (
     "scancel",
     "sdiag",
 )
+_ACCOUNTING_PACKAGES = ("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server-core", "libnss-wrapper")
+_ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "sacct", "sacctmgr", "sshare", "sreport")
 
 
 def why_no_real_slurm() -> str:
@@ -40,25 +43,36 @@ def why_no_real_slurm() -> str:
     return why_no_packages()
 
 
-def slurm_root(suite: str) -> Path:
-    """Holds `programs` and `plugins`."""
+def slurm_root(suite: str, accounting: bool = False) -> Path:
+    """Holds `programs` and `plugins`. slurmdbd is fetched with a Slurm of its own, for their versions must agree."""
+    packages = _PACKAGES + _ACCOUNTING_PACKAGES if accounting else _PACKAGES
+    programs = _PROGRAMS + _ACCOUNTING_PROGRAMS if accounting else _PROGRAMS
 
     def fill(root: Path) -> None:
         with Progress(console=Console(stderr=True)) as progress:
             task = progress.add_task(f"Fetching Slurm from Debian {suite}", total=None)
-            unpack(suite, _PACKAGES, root)
-            _make_runnable(root)
+            unpack(suite, packages, root)
+            _make_runnable(root, programs)
+            if accounting:
+                _link_nss_wrapper(root)
             progress.update(task, total=1, completed=1)
 
-    return cached(f"slurm-{suite}", fill)
+    return cached(f"slurm-{suite}-accounting" if accounting else f"slurm-{suite}", fill)
 
 
-def _make_runnable(root: Path) -> None:
+def _make_runnable(root: Path, programs: Iterable[str]) -> None:
     plugins = libraries_in(root) / "slurm-wlm"
-    for name in _PROGRAMS:
+    for name in programs:
         places = (root / f"usr/sbin/{name}-wlm", root / "usr/sbin" / name, root / "usr/bin" / name)
         relocate(next(path for path in places if path.is_file()), root, root / "programs" / name, plugins)
     for plugin in plugins.glob("*.so"):
         if not plugin.is_symlink() and patchelf("--print-rpath", plugin).strip():
             patchelf("--remove-rpath", plugin)
     (root / "plugins").symlink_to(plugins)
+
+
+def _link_nss_wrapper(root: Path) -> None:
+    """LD_PRELOAD would reach the host's programs too, whose libc may be too old for the library."""
+    for program in (root / "programs").iterdir():
+        if program.name != "mariadbd":
+            patchelf("--add-needed", "libnss_wrapper.so", program)

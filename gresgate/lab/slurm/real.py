@@ -13,25 +13,33 @@ from gresgate.lab.errors import LabError
 from gresgate.lab.plan import KILL_WAIT_SECONDS, REST_USER, SLURM_USER, Plan, Shape
 from gresgate.lab.ports import is_listening
 from gresgate.lab.processes import Processes, output_of
+from gresgate.lab.slurm.accounting import Accounting
 from gresgate.lab.slurm.inventory import CPUS, MEBIBYTES, PARTITIONS, gres_of
+from gresgate.lab.slurm.manual import excerpt
 from gresgate.lab.slurm.programs import slurm_root
+from gresgate.lab.slurm.users import user_files, write_users
 
 _CLIENT_PORTS = 8
 
 
 def ports_for(shape: Shape) -> list[str]:
     daemons = (f"slurmd-{node.name}" for node in shape.slurm_members)
-    return ["slurmctld", "slurmrestd", "slurmd", *(f"srun-{n}" for n in range(_CLIENT_PORTS)), *daemons]
+    clients = (f"srun-{n}" for n in range(_CLIENT_PORTS))
+    return ["slurmctld", "slurmrestd", "slurmdbd", "slurmd", *clients, *daemons]
 
 
 class RealSlurm:
     def __init__(self, plan: Plan, processes: Processes) -> None:
         self._plan = plan
         self._processes = processes
-        self._root = slurm_root(plan.shape.slurm_suite)
+        self._root = slurm_root(plan.shape.slurm_suite, plan.shape.accounting)
         self.programs = self._root / "programs"
         self.folder = plan.runtime / "slurm"
         self.environment = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        self.accounting: Accounting | None = None
+        if plan.shape.accounting:
+            self.environment |= user_files(self.folder)
+            self.accounting = Accounting(plan, processes, self._root, self.environment)
 
     def command(self, name: str, *arguments: object) -> str:
         return output_of(self.programs / name, *arguments, environment=self.environment)
@@ -43,14 +51,20 @@ class RealSlurm:
         options = (f"--{option}={folder / name}" for option, name in munge.items())
         launch("munged", [self.programs / "munged", "-F", "--origin=127.0.0.1", *options], user=SLURM_USER)
         self._processes.wait_for("munged", (folder / "munge.sock").exists)
+        if self.accounting:
+            self.accounting.launch()
         launch("slurmctld", [self.programs / "slurmctld", "-D"], self.environment, SLURM_USER)
         self._wait_for_port("slurmctld")
         for node in () if self._plan.shape.slurm_external else self._plan.shape.slurm_members:
             command = [self.programs / "slurmd", "-D", "-N", node.name, "-d", self.programs / "slurmstepd"]
             launch(f"slurmd-{node.name}", command, self.environment)
         address = f"127.0.0.1:{self._plan.ports['slurmrestd']}"
-        rest = [self.programs / "slurmrestd", "-a", "rest_auth/jwt", "-s", "slurmctld", address]
+        plugins = "slurmctld,slurmdbd" if self.accounting else "slurmctld"
+        rest = [self.programs / "slurmrestd", "-a", "rest_auth/jwt", "-s", plugins, address]
         launch("slurmrestd", rest, self.environment | {"SLURM_JWT": "daemon"}, REST_USER)
+        if self.accounting:
+            self._processes.wait_for("slurmctld", self._answers)
+            self.accounting.add_associations()
 
     def wait_until_ready(self) -> None:
         self._wait_for_port("slurmrestd")
@@ -71,6 +85,11 @@ class RealSlurm:
     def _wait_for_port(self, daemon: str) -> None:
         self._processes.wait_for(daemon, lambda: is_listening(self._plan.ports[daemon]))
 
+    def _answers(self) -> bool:
+        with suppress(LabError):
+            return bool(self.command("sinfo"))
+        return False
+
     def _nodes_are_up(self) -> bool:
         with suppress(LabError):
             return set(self.command("sinfo", "-h", "-N", "-o%t").split()) <= {"idle"}
@@ -84,6 +103,8 @@ class RealSlurm:
         (folder / "gres.conf").write_text(self._gres())
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "plugstack.conf").touch()
+        if self.accounting:
+            write_users(folder)
         for path in (folder, *folder.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)
         write_private(folder / "jwt.key", self._plan.slurm_key.read_bytes())
@@ -96,7 +117,8 @@ class RealSlurm:
         ports = self._plan.ports
         clients = f"{ports['srun-0']}-{ports[f'srun-{_CLIENT_PORTS - 1}']}"
         names = {"folder": self.folder, "root": self._root, "user": SLURM_USER, "kill_wait": KILL_WAIT_SECONDS}
-        return template.format(**names, ports=ports, clients=clients, backfill=self._plan.shape.backfill_seconds)
+        own = template.format(**names, ports=ports, clients=clients, backfill=self._plan.shape.backfill_seconds)
+        return own + excerpt("slurm.conf") + (self.accounting.configuration() if self.accounting else "")
 
     def _nodes(self) -> str:
         shape, lines = self._plan.shape, []
