@@ -8,15 +8,17 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
+from gresgate.cluster.backoff import Backoff
 from gresgate.cluster.listeners import Listeners
 from gresgate.cluster.turns import in_turns
 from gresgate.core.records import Resource
 from gresgate.kube.client import Event, Kube
-from gresgate.kube.errors import Expired, KubeError
+from gresgate.kube.errors import Expired, KubeError, Throttled
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS, _CATCH_UP_SECONDS = 0.5, 5
+_CATCH_UP_SECONDS = 5
+_SHORTEST_WATCH_SECONDS = 1  # one that ends sooner was cut off, as by a proxy with no server behind it
 _SILENT_SECONDS = 90  # the server ends every watch within a minute, and the client ends a silent one after that
 
 
@@ -140,17 +142,23 @@ class Cache(Generic[_R]):
 
     async def run(self) -> None:
         version, clock = None, asyncio.get_running_loop().time
+        # Counted apart, since the watch expires just when an outage is over, and that list should not wait long.
+        failures, expiries = Backoff(self.path), Backoff(self.path)
         while True:
             try:
                 version = version or await self.fill()
+                began = clock()
                 async for event in self._kube.watch(self.path, self._query, version):
                     version, self._heard_at = self._apply(event), clock()
+                if clock() - began < _SHORTEST_WATCH_SECONDS:
+                    raise KubeError("the watch ended at once")
                 self._heard_at = clock()
             except Expired:
                 version = None
+                await expiries.pause()
             except KubeError as error:
                 log.warning("watching %s: %s", self.path, error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await failures.pause(at_least=error.retry_after if isinstance(error, Throttled) else 0)
 
     async def fill(self) -> str:
         """Lists once, and returns the version from which to watch."""

@@ -1,5 +1,6 @@
 """Requests to the API server, over aiohttp. Its errors do not leave this file."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from enum import StrEnum
@@ -11,15 +12,18 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from gresgate.kube.credentials import Credentials
-from gresgate.kube.errors import BadRequest, Conflict, Denied, Expired, KubeError, NotFound, NotServed
+from gresgate.kube.errors import BadRequest, Conflict, Denied, Expired, KubeError, NotFound, NotServed, Throttled
 
 _T = TypeVar("_T")
 Json = dict[str, Any]
 
-_REQUEST = aiohttp.ClientTimeout(total=30)
+_REQUEST_SECONDS = 30
+_REQUEST = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
 _WATCH_SECONDS = 60  # the server ends each watch by then, so a longer silence means a dead connection
 _WATCH = aiohttp.ClientTimeout(connect=10, sock_read=_WATCH_SECONDS + 15)
 _PAGE = 500
+_CONNECTIONS = 100
+_LEASES = "/apis/coordination.k8s.io/"
 
 
 class Patch(StrEnum):
@@ -45,15 +49,21 @@ class Event(Struct):
 
 
 class Kube:
+    """Watches and leases have connections of their own, so that neither waits behind a burst of other requests."""
+
     def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._credentials = Credentials(kubeconfig, context)
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._credentials.tls))
+        self._shared, self._reserved = (
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._credentials.tls, limit=limit))
+            for limit in (_CONNECTIONS, 0)
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._shared.close()
+        await self._reserved.close()
 
     async def get(self, path: str, kind: type[_T], **query: str) -> _T:
         return _decode(await self.send("GET", path, query=query), kind)
@@ -118,9 +128,18 @@ class Kube:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> bytes:
+        """Sends again when a 429 says so, for as long as one request may take."""
         data = None if body is None else msgspec.json.encode(body)
-        async with self._open(method, path, query or {}, data, content_type, _REQUEST) as response:
-            return await response.read()
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + _REQUEST_SECONDS
+        while True:
+            try:
+                async with self._open(method, path, query or {}, data, content_type, _REQUEST) as response:
+                    return await response.read()
+            except Throttled as refusal:
+                if not 0 < refusal.retry_after < deadline - clock():
+                    raise
+                await asyncio.sleep(refusal.retry_after)
 
     @asynccontextmanager
     async def _open(
@@ -133,9 +152,10 @@ class Kube:
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         server = self._credentials
+        session = self._reserved if "watch" in query or path.startswith(_LEASES) else self._shared
         headers = {"Content-Type": content_type, "User-Agent": "gresgate", **await server.headers()}
         try:
-            async with self._session.request(
+            async with session.request(
                 method,
                 server.server + path,
                 params=query,
@@ -145,14 +165,15 @@ class Kube:
                 server_hostname=server.server_name,
             ) as response:
                 if response.status >= 300:
-                    raise _error(response.status, await response.read())
+                    raise _error(response.status, await response.read(), response.headers.get("Retry-After", ""))
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise KubeError(f"{method} {path}: {str(error) or 'timed out'}") from None
 
 
-class _Details(Struct):
+class _Details(Struct, rename="camel"):
     name: str = ""
+    retry_after_seconds: int = 0
 
 
 class _Status(Struct):
@@ -160,11 +181,14 @@ class _Status(Struct):
     details: _Details = field(default_factory=_Details)
 
 
-def _error(code: int, body: bytes) -> KubeError:
+def _error(code: int, body: bytes, retry_after: str = "") -> KubeError:
     try:
         status = msgspec.json.decode(body, type=_Status)
     except msgspec.DecodeError:
         status = _Status(f"HTTP {code}: {body[:200].decode(errors='replace')}")
+    if code == 429:
+        seconds = int(retry_after) if retry_after.isdecimal() else status.details.retry_after_seconds
+        return Throttled(status.message, seconds)
     if code == 404:
         return NotFound(status.message) if status.details.name else NotServed(status.message)
     return {400: BadRequest, 403: Denied, 409: Conflict, 410: Expired, 422: Denied}.get(code, KubeError)(status.message)

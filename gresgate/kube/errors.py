@@ -22,5 +22,13 @@ class BadRequest(KubeError):
     """The request made no sense, or a webhook refused it."""
 
 
+class Throttled(KubeError):
+    """The API server has too many requests, and did not look at this one."""
+
+    def __init__(self, message: str, retry_after: int = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # seconds; 0 if it did not say
+
+
 class Expired(KubeError):
     """A watch or a list cannot go on from its version."""

@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+from itertools import pairwise
 
 import msgspec
+import pytest
 
 from gresgate.cluster.cache import Cache
 from gresgate.core.records import Resource
 from gresgate.kube.client import Event, ListMetadata, Page
-from gresgate.kube.errors import Expired, KubeError
+from gresgate.kube.errors import Expired, KubeError, Throttled
+from tests.simulation.clock import run_in_virtual_time
 
 
 def raw(name, version, **metadata):
@@ -43,12 +46,66 @@ async def play(*steps):
     return seen, script.watched_from
 
 
-async def test_a_broken_watch_resumes_from_the_last_event_or_bookmark():
+def test_a_broken_watch_resumes_from_the_last_event_or_bookmark():
     steps = [(1, []), Event("ADDED", raw("a", 2)), KubeError(), Event("BOOKMARK", raw("", 9)), KubeError()]
-    assert await play(*steps) == ([("a", 2)], [1, 2, 9])
+    assert run_in_virtual_time(play(*steps)) == ([("a", 2)], [1, 2, 9])
 
 
-async def test_an_expired_watch_lists_again_and_reports_only_what_it_missed():
+def test_an_expired_watch_lists_again_and_reports_only_what_it_missed():
     first, second = [raw("same", 1), raw("changed", 2), raw("gone", 3)], [raw("same", 1), raw("changed", 5)]
-    seen, watched_from = await play((3, first), Expired(), (8, second))
+    seen, watched_from = run_in_virtual_time(play((3, first), Expired(), (8, second)))
     assert (seen[3:], watched_from) == ([("changed", 5), ("gone", None)], [3, 8])
+
+
+class Failing:
+    """Each watch lasts so many seconds, and then ends with an error or without one."""
+
+    def __init__(self, watches):
+        self.watches, self.times, self.over = list(watches), [], asyncio.Event()
+
+    async def pages(self, *_):
+        yield Page(ListMetadata("1"), [])
+
+    async def watch(self, *_):
+        self.times.append(asyncio.get_running_loop().time())
+        if not self.watches:
+            self.over.set()
+            await asyncio.Future()
+        seconds, error = self.watches.pop(0)
+        await asyncio.sleep(seconds)
+        if error:
+            raise error
+        yield Event("BOOKMARK", raw("", 1))
+
+
+def pauses(watches, uptime=0):
+    async def watch():
+        await asyncio.sleep(uptime)
+        running = asyncio.create_task(Cache.of_all(server, "/things", Resource).run())
+        await server.over.wait()
+        running.cancel()
+
+    server = Failing(watches)
+    run_in_virtual_time(watch())
+    return [b - a - seconds for (a, b), (seconds, _) in zip(pairwise(server.times), watches, strict=True)]
+
+
+@pytest.mark.parametrize("ending", [KubeError(), Expired(), None])
+def test_watches_that_keep_ending_are_tried_ever_more_rarely_up_to_a_bound(ending):
+    for pause, least in zip(pauses([(0, ending)] * 8), (0.5, 1, 2, 4, 8, 10, 10, 10), strict=True):
+        assert least <= pause <= 2 * least
+
+
+def test_a_watch_that_ran_its_time_is_renewed_at_once_and_the_next_failure_is_retried_soon():
+    *_, renewal, retry = pauses([(0, KubeError())] * 6 + [(60, None), (1, KubeError())])
+    assert (renewal, retry <= 1) == (pytest.approx(0), True)
+
+
+def test_agents_that_lose_the_api_server_together_do_not_come_back_together():
+    outage = [(0, KubeError())]
+    assert len({round(pauses(outage, uptime)[0], 6) for uptime in range(20)}) == 20
+    assert pauses(outage) == pauses(outage)
+
+
+def test_a_throttled_watch_waits_as_long_as_it_was_told():
+    assert 25 <= pauses([(0, Throttled("busy", 25))])[0] <= 26
