@@ -1,13 +1,15 @@
-"""Everything that the agent does on the node itself. It blocks, and is called by one thread at a time."""
+"""Everything that the agent does on the node itself. Passes block, and run one at a time."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gresgate.agent import report
+from gresgate.agent.absences import Absences
 from gresgate.agent.carving import Carving
-from gresgate.agent.cdi import NO_TOOLKIT_SPEC, Specs, device_id
+from gresgate.agent.cdi import Specs, device_id
 from gresgate.agent.holdings import Claim, Holdings, claim_of
 from gresgate.agent.host import Host, driver_is_being_upgraded
+from gresgate.agent.toolkit import NoToolkitSpec, ToolkitSpec, toolkit_spec
 from gresgate.core.gpu_node import GpuNodeSpec, GpuNodeStatus
 from gresgate.core.node import Node
 from gresgate.nvml.api import Hardware, HardwareError
@@ -21,28 +23,31 @@ class Outcome(NamedTuple):
 
 
 class Carver:
-    def __init__(self, hardware: Hardware, host: Host) -> None:
+    def __init__(self, hardware: Hardware, host: Host, why_mig_must_wait: Callable[[], str] = lambda: "") -> None:
         self._hardware = hardware
+        self._why_mig_must_wait = why_mig_must_wait
+        self._absences = Absences()
         self._host = host
         self._holdings = Holdings(host.holdings)
         self._specs = Specs(host)
 
     def reconcile(self, wanted: GpuNodeSpec, node: Node, preparing: Collection[Claim] = ()) -> Outcome:
-        boot_id, common = self._host.boot_id(), self._specs.common()
-        carves = wanted.carve or wanted.allocations
-        obstacle = (self._host.obstacle(node) or ("" if common else NO_TOOLKIT_SPEC)) if carves else ""
-        carving = Carving(self._hardware, self._holdings, self._specs, wanted)
+        self._note_unprepared()
+        boot_id, (toolkit, no_toolkit) = self._host.boot_id(), self._toolkit()
+        obstacle = (self._host.obstacle(node) or no_toolkit) if wanted.carve or wanted.allocations else ""
+        carving = Carving(self._hardware, self._holdings, self._specs, self._absences, wanted)
         try:
             if driver_is_being_upgraded(node):
                 raise HardwareError("paused while the driver is upgraded")
             with self._hardware.opened():
-                carving.run(may_create=not obstacle)
+                carving.run(not obstacle, self._why_mig_must_wait)
         except HardwareError as error:
+            self._absences = Absences()
             return Outcome(report.unsurveyed(boot_id, str(error), self._holdings), {})
         prepared = {}
         for pod_uid, slices in carving.complete_pods().items():
-            if common and not obstacle:
-                self._specs.write(slices, common)
+            if toolkit and not obstacle:
+                self._specs.write(slices, toolkit)
                 if (claim := claim_of(slices[0])) in preparing:
                     for holding in slices:
                         self._holdings.put(holding, handed=holding.handed or holding.devices)
@@ -50,7 +55,20 @@ class Carver:
         return Outcome(report.surveyed(boot_id, obstacle, carving, list(self._holdings)), prepared)
 
     def unprepare(self, claim: Claim) -> None:
-        """Needs neither NVML nor the API server, for a pod cannot end before this has."""
-        for holding in self._holdings:
-            if claim_of(holding) == claim:
-                self._holdings.put(holding, handed=())
+        """Leaves a note for the next pass. A pod cannot end before this has, so it waits for no pass, nor for NVML."""
+        for pod_uid in {holding.pod.uid for holding in self._holdings if claim_of(holding) == claim}:
+            self._host.unprepared.mkdir(exist_ok=True)
+            (self._host.unprepared / pod_uid).touch()
+
+    def _toolkit(self) -> tuple[ToolkitSpec | None, str]:
+        try:
+            return toolkit_spec(self._host), ""
+        except NoToolkitSpec as why:
+            return None, str(why)
+
+    def _note_unprepared(self) -> None:
+        for note in self._host.unprepared.glob("*"):
+            for holding in self._holdings:
+                if holding.pod.uid == note.name:
+                    self._holdings.put(holding, handed=())
+            note.unlink()

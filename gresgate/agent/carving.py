@@ -5,7 +5,9 @@ nobody needs, and only then is anything created.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 
+from gresgate.agent.absences import Absences
 from gresgate.agent.cdi import Specs
 from gresgate.agent.holdings import Holding, Holdings
 from gresgate.core.geometry import offered
@@ -14,21 +16,27 @@ from gresgate.nvml.api import Card, Hardware, HardwareError, Instance, Mode
 
 
 class Carving:
-    def __init__(self, hardware: Hardware, holdings: Holdings, specs: Specs, wanted: GpuNodeSpec) -> None:
+    def __init__(
+        self, hardware: Hardware, holdings: Holdings, specs: Specs, absences: Absences, wanted: GpuNodeSpec
+    ) -> None:
         self._hardware = hardware
         self._holdings = holdings
         self._specs = specs
+        self._absences = absences
         self._wanted = wanted
+        self._gone: set[str] = set()
         self.cards: dict[str, Card] = {}
+        self.nameless: list[Card] = []
         self.faults: dict[str, Fault] = {}  # by pod
         self.problems: dict[Place | str, str] = {}  # by slice, or by GPU
 
-    def run(self, may_create: bool) -> None:
+    def run(self, may_create: bool, why_mig_must_wait: Callable[[], str]) -> None:
         self._survey()
         self._specs.keep_only(self._pods_that_keep_their_spec())
         if sum(map(self._destroy, filter(self._is_unwanted, self._holdings))):
             self._survey()
-        if may_create and sum(map(self._enable_mig, self.cards.values())):
+        if may_create and (off := list(filter(self._needs_mig, self.cards.values()))):
+            self._enable_mig(off, why_mig_must_wait())
             self._survey()
         if sum([self._provide(allocation, may_create) for allocation in self._wanted.allocations]):
             self._survey()
@@ -49,7 +57,11 @@ class Carving:
         return gpu in self.cards and self.cards[gpu].mode not in (Mode.UNREADABLE, Mode.LOST)
 
     def _survey(self) -> None:
-        self.cards = {card.uuid: card for card in self._hardware.cards()}
+        cards = self._hardware.cards()
+        self.cards = {card.uuid: card for card in cards if card.uuid}
+        self.nameless = [card for card in cards if not card.uuid]
+        missing = {allocation.gpu for allocation in self._wanted.allocations} - self.cards.keys()
+        self._gone = self._absences.gone(missing, self.nameless, {h.gpu for h in self._holdings if h.prepared})
         for holding in self._holdings:
             if not self.is_readable(holding.gpu):
                 continue
@@ -82,15 +94,19 @@ class Carving:
             self.problems[holding.place] = str(error)
         return True
 
-    def _enable_mig(self, card: Card) -> bool:
-        in_use = any(allocation.gpu == card.uuid for allocation in self._wanted.allocations)
-        if card.mode is not Mode.OFF or not (self._wanted.carve or in_use):
-            return False
-        try:
-            self._hardware.enable_mig(card.uuid)
-        except HardwareError as error:
-            self.problems[card.uuid] = str(error)
-        return True
+    def _needs_mig(self, card: Card) -> bool:
+        """A switch that is pending is tried again, for it goes through once nothing holds the GPU open."""
+        allotted = any(allocation.gpu == card.uuid for allocation in self._wanted.allocations)
+        return card.mode in (Mode.OFF, Mode.NEEDS_RESET) and (self._wanted.carve or allotted)
+
+    def _enable_mig(self, cards: list[Card], why_not: str) -> None:
+        for card in cards:
+            try:
+                if why_not:
+                    raise HardwareError(f"MIG stays off while {why_not}")
+                self._hardware.enable_mig(card.uuid)
+            except HardwareError as error:
+                self.problems[card.uuid] = str(error)
 
     def _provide(self, allocation: Allocation, may_create: bool) -> bool:
         holding = self._holdings.serving(allocation)
@@ -107,8 +123,10 @@ class Carving:
 
     def _why_not(self, allocation: Allocation, holding: Holding | None) -> Fault | None:
         pod, card = allocation.pod.uid, self.cards.get(allocation.gpu)
-        if card is None or card.mode in (Mode.LOST, Mode.UNSUPPORTED):
+        if allocation.gpu in self._gone or (card and card.mode in (Mode.LOST, Mode.UNSUPPORTED)):
             return Fault(pod, f"GPU {allocation.gpu}, which held the pod's slice, is missing or lost", fatal=True)
+        if card is None or card.mode is Mode.UNREADABLE:
+            return Fault(pod, f"The slice is delayed: GPU {allocation.gpu} does not answer")
         if card.mode is not Mode.ON:
             return Fault(pod, f"The slice is delayed: MIG is not available on GPU {card.index}")
         if holding and holding.devices:

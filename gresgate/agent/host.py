@@ -1,18 +1,16 @@
 """The node that the agent runs on: where things are, and what would make carving unsafe."""
 
+import re
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gresgate.core.node import Node
+from gresgate.core.rivals import RIVALS
 from gresgate.core.runtimes import cdi_support
 
-# The first hands out any slice that it finds, and the second destroys them all when it starts.
-_RIVALS = {
-    b"nvidia-device-plugin": ("NVIDIA's device plugin", "nvidia.com/gpu.deploy.device-plugin"),
-    b"nvidia-mig-manager": ("NVIDIA's mig-manager", "nvidia.com/gpu.deploy.mig-manager"),
-}
+_RIVALS = {rival.program.encode(): rival for rival in RIVALS}
 _CRI_PLUGINS = ("io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
 
 
@@ -31,6 +29,11 @@ class Host:
         return self.root / "run/gresgate/slices.json"
 
     @property
+    def unprepared(self) -> Path:
+        """Has a file named for each pod that the kubelet has let go of since the last pass."""
+        return self.root / "run/gresgate/unprepared"
+
+    @property
     def cdi(self) -> Path:
         return self.root / "run/cdi"
 
@@ -41,6 +44,15 @@ class Host:
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
 
+    def driver_version(self) -> str:
+        """Of the loaded kernel module. Empty if there is none."""
+        with suppress(OSError):
+            if match := re.match(
+                r"NVRM version:.*? (\d+(?:\.\d+)+) ", (self.proc / "driver/nvidia/version").read_text()
+            ):
+                return match[1]
+        return ""
+
     def obstacle(self, node: Node) -> str:
         return self._rival(node) or self._runtime_without_cdi(node.runtime)
 
@@ -48,11 +60,8 @@ class Host:
         for command_line in self.proc.glob("[0-9]*/cmdline"):
             with suppress(OSError):  # the process has ended
                 program = command_line.read_bytes().partition(b"\0")[0].rpartition(b"/")[2]
-                if program in _RIVALS:
-                    rival, label = _RIVALS[program]
-                    return (
-                        f"{rival} runs on the node; remove it: kubectl label node {node.name} {label}=false --overwrite"
-                    )
+                if rival := _RIVALS.get(program):
+                    return f"{rival.name} runs on the node; remove it: {rival.fix(node.name)}"
         return ""
 
     def _runtime_without_cdi(self, runtime: str) -> str:

@@ -1,10 +1,15 @@
-"""The agent's loop. Passes run one at a time, and each serves all the kubelet's requests that were waiting for it."""
+"""The agent's loop. Passes run one at a time, and each serves all the kubelet's requests that were waiting for it.
+
+A pass runs in a thread, since NVML blocks and may hang. Only `unprepare` touches the node beside it.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from gresgate.agent.carver import Carver, Prepared
 from gresgate.agent.holdings import Claim, claim_of
@@ -21,6 +26,7 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _SURVEY_SECONDS, _RETRY_SECONDS = 10, 1
 _PREPARE_SECONDS = 30  # the kubelet gives up after 45
+_HUNG_SECONDS = 120  # a pass that resets eight GPUs, at ten seconds each, still ends in time
 
 
 class NotPrepared(Exception):
@@ -35,7 +41,9 @@ class Agent:
         self._records = Cache.of_one(kube, paths.GPU_NODES, name, GpuNode)
         self._nodes = Cache(kube, paths.NODES, NodeManifest, Node.of, only(name))
         self._preparing: dict[asyncio.Future[Prepared | None], Claim] = {}
+        self._may_hand_over: set[Claim] = set()  # in the pass that is running
         self._status: GpuNodeStatus | None = None
+        self.hung = ""  # why only a restart can help
         self._turn = asyncio.Lock()
         self._replaced: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._passes: Work[None] = Work("carving", self._pass, workers=1)
@@ -69,7 +77,8 @@ class Agent:
             del self._preparing[answer]
 
     async def unprepare(self, claim: Claim) -> None:
-        await self._off_the_loop(lambda: self._carver.unprepare(claim))
+        self._may_hand_over.discard(claim)  # first, so that a slow pass cannot undo what follows
+        self._carver.unprepare(claim)
         self._passes.add(None)
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
@@ -83,13 +92,16 @@ class Agent:
         if record is None or node is None:
             return None  # what is allotted is unknown, so nothing is destroyed
         asked = dict(self._preparing)
+        claims = self._may_hand_over = set(asked.values())
+        watchdog = asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._on_hung, record.status)
         try:
-            status, prepared = await self._off_the_loop(
-                lambda: self._carver.reconcile(record.spec, node, asked.values())
-            )
+            status, prepared = await self._off_the_loop(lambda: self._carver.reconcile(record.spec, node, claims))
         except DriverReplaced as error:
             self._replaced.set_exception(error)
             return None
+        finally:
+            watchdog.cancel()
+            self.hung = ""
         self._status = status
         doomed = {fault.pod_uid for fault in status.faults if fault.fatal}
         hopeless = {claim_of(allocation) for allocation in record.spec.allocations if allocation.pod.uid in doomed}
@@ -99,6 +111,11 @@ class Agent:
         self._reports.add(None)
         troubled = not status.surveyed or status.faults or any(piece.problem for piece in status.slices)
         return _RETRY_SECONDS if troubled or (status.problem and record.spec.allocations) else _SURVEY_SECONDS
+
+    def _on_hung(self, last_seen: GpuNodeStatus) -> None:
+        self.hung = f"NVML has not answered for {_HUNG_SECONDS} s; if a restart of the agent does not help, reboot"
+        self._status = replace(last_seen, problem=self.hung, surveyed=False, faults=())
+        self._reports.add(None)
 
     async def _report(self, _: None) -> None:
         record = self._records.get(self._name)

@@ -1,13 +1,15 @@
 """Puts an agent together."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from gresgate.agent.carver import Carver
+from gresgate.agent.endpoints import listening
 from gresgate.agent.host import Host
 from gresgate.agent.loop import Agent
-from gresgate.agent.metrics import SliceOwners, exporting
 from gresgate.agent.plugin import serving
+from gresgate.agent.whole_gpus import why_mig_must_wait
 from gresgate.kube.client import Kube
 from gresgate.nvml.api import Hardware
 
@@ -21,7 +23,6 @@ async def run_agent(
     metrics_at: tuple[str, int] | None = None,
 ) -> None:
     async with Kube(kubeconfig) as kube:
-        agent = Agent(kube, node, Carver(hardware, host))
-        async with serving(agent, kubelet_dir):
-            with exporting(SliceOwners(agent.record), *metrics_at) if metrics_at else nullcontext():
-                await agent.run()
+        agent = Agent(kube, node, Carver(hardware, host, partial(why_mig_must_wait, kubelet_dir)))
+        async with serving(agent, kubelet_dir), listening(agent, *metrics_at) if metrics_at else nullcontext():
+            await agent.run()

@@ -1,13 +1,10 @@
 """Which pod holds which slice, for joining with DCGM's metrics, which do not attribute slices carved on demand."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gresgate.core.errors import Invalid
 from gresgate.core.gpu_node import GpuNode
 
 
@@ -16,26 +13,13 @@ class SliceOwners(Collector):
         self._record = record
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = ["node", "gpu", "profile", "start", "pod_namespace", "pod_name"]
+        # The last two are spelt as dcgm-exporter spells them, so that a join needs no renaming.
+        labels = ["node", "gpu", "profile", "start", "pod_namespace", "pod_name", "UUID", "GPU_I_ID"]
         family = GaugeMetricFamily("gresgate_slice_owner", "1 for each slice that exists and is a pod's", labels=labels)
         if record := self._record():
-            carved = {(piece.place, piece.pod_uid) for piece in record.status.slices}
+            carved = {(piece.place, piece.pod_uid): piece for piece in record.status.slices}
             for a in record.spec.allocations:
-                if (a.place, a.pod.uid) in carved:
-                    family.add_metric([record.key, a.gpu, a.profile, str(a.start), a.pod.namespace, a.pod.name], 1)
+                if piece := carved.get((a.place, a.pod.uid)):
+                    owner = record.key, a.gpu, a.profile, str(a.start), a.pod.namespace, a.pod.name
+                    family.add_metric([*owner, a.gpu, "" if piece.instance_id is None else str(piece.instance_id)], 1)
         yield family
-
-
-@contextmanager
-def exporting(owners: SliceOwners, host: str, port: int) -> Iterator[None]:
-    registry = CollectorRegistry()
-    registry.register(owners)
-    try:
-        server, _ = start_http_server(port, host, registry)
-    except OSError as error:
-        raise Invalid(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    with server:
-        try:
-            yield
-        finally:
-            server.shutdown()

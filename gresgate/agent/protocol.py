@@ -1,9 +1,10 @@
-"""The messages of the kubelet's plugin registration and of its DRA API v1, as far as the agent uses them."""
+"""The kubelet's APIs for plugin registration, DRA and pod resources, as far as the agent uses them."""
 
 import proto
 
 REGISTRATION = "pluginregistration.Registration"
 DRA_PLUGIN = "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
+LIST_POD_RESOURCES = "/v1.PodResourcesLister/List"
 
 
 class Empty(proto.Message):
@@ -56,3 +57,30 @@ class UnpreparedClaim(proto.Message):
 
 class UnpreparedClaims(proto.Message):
     claims = proto.MapField(proto.STRING, UnpreparedClaim, number=1)
+
+
+class ContainerDevices(proto.Message):
+    resource_name = proto.Field(proto.STRING, number=1)
+
+
+class ClaimResource(proto.Message):
+    driver_name = proto.Field(proto.STRING, number=2)
+
+
+class DynamicResource(proto.Message):
+    claim_resources = proto.RepeatedField(ClaimResource, number=4)
+
+
+class ContainerResources(proto.Message):
+    devices = proto.RepeatedField(ContainerDevices, number=2)
+    dynamic_resources = proto.RepeatedField(DynamicResource, number=5)
+
+
+class PodResources(proto.Message):
+    name = proto.Field(proto.STRING, number=1)
+    namespace = proto.Field(proto.STRING, number=2)
+    containers = proto.RepeatedField(ContainerResources, number=3)
+
+
+class PodResourcesList(proto.Message):
+    pod_resources = proto.RepeatedField(PodResources, number=1)

@@ -15,7 +15,7 @@ _PROBLEMS = {
 
 
 def surveyed(boot_id: str, problem: str, carving: Carving, holdings: list[Holding]) -> GpuNodeStatus:
-    cards = carving.cards.values()
+    cards = sorted((*carving.cards.values(), *carving.nameless), key=lambda card: card.index)
     return GpuNodeStatus(
         boot_id=boot_id,
         problem=problem,
@@ -35,19 +35,21 @@ def _gpu(card: Card, failure: str | None) -> Gpu:
     if card.mode is Mode.ON:
         return Gpu(card.uuid, card.index, card.model.name, GpuState.READY)
     state = GpuState.LOST if card.mode is Mode.LOST else GpuState.UNAVAILABLE
-    problem = failure if failure and card.mode is Mode.OFF else _PROBLEMS.get(card.mode, card.error)
+    problem = failure or _PROBLEMS.get(card.mode, card.error)
     return Gpu(card.uuid, card.index, card.model.name, state, f"GPU {card.index}: {problem}")
 
 
 def _slices(carving: Carving, holdings: list[Holding]) -> Iterator[Slice]:
     for holding in holdings:
         if holding.gpu in carving.cards and carving.cards[holding.gpu].mode is not Mode.LOST:
-            yield _ours(holding, carving.problems.get(holding.place, ""))
+            instance = carving.instance_of(holding)
+            yield _ours(holding, carving.problems.get(holding.place, ""), instance.id if instance else None)
     for card in carving.cards.values():
         for instance in card.instances:
             if not any(holding.is_(instance) for holding in holdings):
                 yield Slice(instance.gpu, instance.profile, instance.start, instance.size)
 
 
-def _ours(holding: Holding, problem: str = "") -> Slice:
-    return Slice(holding.gpu, holding.profile, holding.start, holding.size, holding.pod.uid, holding.prepared, problem)
+def _ours(holding: Holding, problem: str = "", instance_id: int | None = None) -> Slice:
+    place = holding.gpu, holding.profile, holding.start, holding.size
+    return Slice(*place, holding.pod.uid, holding.prepared, problem, instance_id)

@@ -38,8 +38,8 @@ def agent(
     kubelet_dir: Annotated[Path, typer.Option(help="The kubelet's root folder.")] = Path("/var/lib/kubelet"),
     root: Annotated[Path, typer.Option(help="Where the node's /proc, /run and /etc are.")] = Path("/"),
     containerd_config: Annotated[str, typer.Option(help="Read to see that CDI is on.")] = "/etc/containerd/config.toml",
-    metrics_host: Annotated[str, typer.Option(help="Where /metrics listens.")] = "127.0.0.1",
-    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 means no /metrics.")] = 0,
+    metrics_host: Annotated[str, typer.Option(help="Where /metrics and /healthz listen.")] = "127.0.0.1",
+    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="0 means neither is served.")] = 0,
 ) -> None:
     """Carve this node's GPUs through NVML, and serve its kubelet as a DRA plugin."""
     from gresgate.agent.host import Host

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gresgate.core.gpu_node import Model, Place, Profile
-from gresgate.core.profiles import same_profile
+from gresgate.core.profiles import can_share_a_gpu, same_profile, takes_all_media_engines
 
 _WORTH_WHEN_BLOCKED = 0.15  # `gresgate bench pack` measures it
 
@@ -47,10 +47,15 @@ class Layout:
     def plus(self, profile: str, mask: int) -> "Layout":
         if (profile, mask) not in self._successors:
             known = offered(self.model, profile)
-            scarce = (known.name,) if known and (known.media or known.limit < len(known.starts)) else ()
+            scarce = (known.name,) if known and self._is_scarce(known) else ()
             masks = tuple(sorted((*self._masks, mask)))
             self._successors[profile, mask] = _layout(self.model, masks, tuple(sorted(self._scarce + scarce)))
         return self._successors[profile, mask]
+
+    def _is_scarce(self, profile: Profile) -> bool:
+        """Whether a slice of it can keep another off slots that are free."""
+        rationed = profile.media or profile.limit < len(profile.starts)
+        return bool(rationed) or any(takes_all_media_engines(other.name) for other in self.model.profiles)
 
     def _places_for(self, profile: Profile) -> Iterable[Option]:
         if not self._has_engines_for(profile):
@@ -64,7 +69,8 @@ class Layout:
         profiles = self.model.profiles
         media_used = sum(p.media * self._scarce.count(p.name) for p in profiles)
         media_fits = not profile.media or media_used + profile.media <= max(p.media for p in profiles)
-        return media_fits and self._scarce.count(profile.name) < profile.limit
+        shares = all(can_share_a_gpu(profile.name, other) for other in self._scarce)
+        return media_fits and shares and self._scarce.count(profile.name) < profile.limit
 
     def _worth_of(self, profile: Profile) -> float:
         if not profile.starts or profile.limit < len(profile.starts):

@@ -83,6 +83,7 @@ class Slice(Place, frozen=True):
     pod_uid: str = ""
     prepared: bool = False
     problem: str = ""
+    instance_id: int | None = None  # of its GPU instance, by which DCGM knows it
 
 
 class GpuState(StrEnum):
@@ -92,7 +93,7 @@ class GpuState(StrEnum):
 
 
 class Gpu(Record, frozen=True):
-    uuid: str
+    uuid: str  # empty if it fails before it can be asked
     index: int
     model: str
     state: GpuState

@@ -1,4 +1,4 @@
-"""MIG profile names, as resource names spell them: 1g.10gb, 1g.10gb.me."""
+"""MIG profile names, as resource names spell them: 1g.10gb, 1g.10gb.me, 1g.24gb.me.all, 1g.24gb.gfx, 1g.24gb-me."""
 
 import re
 from functools import lru_cache
@@ -8,8 +8,8 @@ from gresgate.core.errors import Invalid
 
 _PROFILE = re.compile(r"([1-9]\d?)g\.([1-9]\d{0,3})gb((?:[.-](?:me|gfx|all))*)", re.ASCII)
 _IN_GRES_TYPE = re.compile(r"(?:.*_)?(\d+g\.\d+gb.*)", re.ASCII)
-# Drivers have rounded 3g.40gb and larger down by one. Below that, one gigabyte tells two real profiles apart.
-_DRIFTS_FROM_GB = 39
+# What some drivers have called the profiles of 80 GB GPUs. Elsewhere one gigabyte tells two real profiles apart.
+_OLD_SPELLINGS = {"3g.39gb": "3g.40gb", "4g.39gb": "4g.40gb", "7g.79gb": "7g.80gb"}
 
 
 class ProfileName(NamedTuple):
@@ -33,12 +33,25 @@ def is_profile(name: str) -> bool:
     return _PROFILE.fullmatch(name) is not None
 
 
+def usual_spelling(name: str) -> str:
+    return _OLD_SPELLINGS.get(name, name)
+
+
 def same_profile(one: str, other: str) -> bool:
-    if not (is_profile(one) and is_profile(other)):
-        return one == other
-    a, b = parse_profile(one), parse_profile(other)
-    drift = 1 if min(a.gigabytes, b.gigabytes) >= _DRIFTS_FROM_GB else 0
-    return (a.compute, a.suffix) == (b.compute, b.suffix) and abs(a.gigabytes - b.gigabytes) <= drift
+    return usual_spelling(one) == usual_spelling(other)
+
+
+def has_graphics(name: str) -> bool:
+    return name.endswith(".gfx")
+
+
+def takes_all_media_engines(name: str) -> bool:
+    return name.endswith(".me.all")
+
+
+def can_share_a_gpu(one: str, other: str) -> bool:
+    """Whether their decoders and encoders allow it: one that takes them all leaves room only for one with none."""
+    return not any(takes_all_media_engines(a) and not b.endswith("-me") for a, b in ((one, other), (other, one)))
 
 
 def from_nvidia(name: str) -> str:

@@ -26,6 +26,7 @@ class Device(Record, frozen=True):
 
 class Instance(Place, frozen=True):
     devices: tuple[Device, ...] = ()  # what a container needs to use it; empty while it has no compute instance
+    id: int | None = None  # the driver's, which it gives to another instance later
 
 
 class Mode(Enum):
@@ -38,7 +39,7 @@ class Mode(Enum):
 
 
 class Card(Record, frozen=True):
-    uuid: str
+    uuid: str  # empty if it is LOST or UNREADABLE and could not even be asked
     index: int
     model: Model  # its profiles are known only while MIG is on
     mode: Mode
@@ -53,7 +54,7 @@ class Hardware(Protocol):
     def cards(self) -> list[Card]: ...
 
     def enable_mig(self, gpu: str) -> None:
-        """Refuses while the GPU runs a process."""
+        """Refuses while the GPU runs a process. It is called again for a GPU that NEEDS_RESET."""
 
     def create(self, place: Place) -> None:
         """Makes a GPU instance and a compute instance that fills it, or neither."""

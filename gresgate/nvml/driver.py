@@ -13,6 +13,7 @@ from gresgate.core.gpu_node import Model, Place, Profile
 from gresgate.core.profiles import from_nvidia
 from gresgate.nvml.api import Card, DriverReplaced, HardwareError, Instance, Mode
 from gresgate.nvml.devices import DeviceTable
+from gresgate.nvml.holders import holders_of
 
 _MAX_PROFILE_INDEX = 64  # a driver may know more than this nvidia-ml-py does
 
@@ -32,25 +33,27 @@ class Nvml:
                 nvml.nvmlShutdown()
 
     def cards(self) -> list[Card]:
-        cards = []
         with _failing_as("cannot list the GPUs"):
-            for index in range(nvml.nvmlDeviceGetCount()):
-                with suppress(nvml.NVMLError_GpuIsLost):  # it cannot even be named, so it counts as missing
-                    cards.append(self._card(index))
-        return cards
+            return [self._card(index) for index in range(nvml.nvmlDeviceGetCount())]
 
     def enable_mig(self, gpu: str) -> None:
         with _failing_as("cannot turn MIG on"):
-            handle = nvml.nvmlDeviceGetHandleByUUID(gpu)
+            handle = _handle_of(gpu)
+            minor = nvml.nvmlDeviceGetMinorNumber(handle)
             if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                raise HardwareError("cannot turn MIG on: the GPU runs a process")
-            # How the activation went is returned, not raised.
-            if (status := nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)) != nvml.NVML_SUCCESS:
-                raise nvml.NVMLError(status)
+                raise self._held(minor, "the GPU runs a process")
+            try:
+                # How the activation went is returned, not raised.
+                if (status := nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)) != nvml.NVML_SUCCESS:
+                    raise nvml.NVMLError(status)
+            except nvml.NVMLError_InUse as error:
+                raise self._held(minor, str(error)) from None
+            except nvml.NVMLError_ResetRequired:
+                raise HardwareError("MIG is on once the GPU has been reset; reboot the node") from None
 
     def create(self, place: Place) -> None:
         with _failing_as(f"cannot create {place.profile}"):
-            handle = nvml.nvmlDeviceGetHandleByUUID(place.gpu)
+            handle = _handle_of(place.gpu)
             profile = _profile_named(handle, place.profile)
             placement = nvml.c_nvmlGpuInstancePlacement_t(place.start, place.size)
             instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile.id, byref(placement))
@@ -67,17 +70,24 @@ class Nvml:
 
     def destroy(self, place: Place) -> None:
         with _failing_as(f"cannot destroy {place.profile}"):
-            handle = nvml.nvmlDeviceGetHandleByUUID(place.gpu)
+            handle = _handle_of(place.gpu)
             for instance in _gpu_instances(handle, _profile_named(handle, place.profile)):
                 if nvml.nvmlGpuInstanceGetInfo(instance).placement.start == place.start:
                     for compute in _compute_instances(instance):
                         nvml.nvmlComputeInstanceDestroy(compute)
                     nvml.nvmlGpuInstanceDestroy(instance)
 
+    def _held(self, gpu_minor: int, cause: str) -> HardwareError:
+        holders = ", ".join(holders_of(gpu_minor, self._proc)[:5])
+        fix = f"stop what holds it open until MIG is on: {holders}" if holders else "if that lasts, reboot the node"
+        return HardwareError(f"cannot turn MIG on: {cause}; {fix}")
+
     def _card(self, index: int) -> Card:
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        uuid, model = nvml.nvmlDeviceGetUUID(handle), Model(nvml.nvmlDeviceGetName(handle))
+        uuid, model = "", Model("")
         try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = nvml.nvmlDeviceGetUUID(handle)
+            model = Model(nvml.nvmlDeviceGetName(handle))
             if (mode := _mode(handle)) is not Mode.ON:
                 return Card(uuid, index, model, mode)
             profiles = _profiles(handle)
@@ -95,7 +105,7 @@ class Nvml:
                 info, computes = nvml.nvmlGpuInstanceGetInfo(instance), _compute_instances(instance)
                 compute_id = nvml.nvmlComputeInstanceGetInfo(computes[0]).id if computes else None
                 devices = () if compute_id is None else table.of_slice(minor, info.id, compute_id)
-                yield Instance(uuid, _name(profile), info.placement.start, info.placement.size, devices)
+                yield Instance(uuid, _name(profile), info.placement.start, info.placement.size, devices, info.id)
 
 
 @contextmanager
@@ -106,6 +116,16 @@ def _failing_as(action: str) -> Iterator[None]:
         raise DriverReplaced(str(error)) from None
     except nvml.NVMLError as error:
         raise HardwareError(f"{action}: {error}") from None
+
+
+def _handle_of(gpu: str) -> Any:
+    """NVML's own look-up by UUID fails while any GPU of the node is lost."""
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            if nvml.nvmlDeviceGetUUID(handle) == gpu:
+                return handle
+    raise nvml.NVMLError(nvml.NVML_ERROR_NOT_FOUND)
 
 
 def _mode(handle: Any) -> Mode:

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from gresgate.core.geometry import layout_of
 from gresgate.core.gpu_node import Place
 from gresgate.lab.nvml.stand_in import CAPS_MAJOR
 from gresgate.lab.played.gpus import EmulatedGpus
@@ -93,6 +95,30 @@ def test_an_illegal_slice_is_refused(rig, profile, start, size):
     assert held(hardware) == [("1g.10gb.me", 6, True), ("2g.20gb", 0, True)]
 
 
+def test_placement_offers_exactly_the_pairs_of_media_and_graphics_variants_that_the_gpu_takes(build):
+    hardware, _ = build("rtx-pro-6000")
+    model = MODELS["rtx-pro-6000"].model
+    with hardware.opened():
+        hardware.enable_mig(gpu := hardware.cards()[0].uuid)
+        for one, other in product([profile for profile in model.profiles if 6 in profile.starts], repeat=2):
+            hardware.create(first := Place(gpu, one.name, 0, one.size))
+            try:
+                hardware.create(second := Place(gpu, other.name, 6, other.size))
+                hardware.destroy(second)
+                taken = True
+            except HardwareError:
+                taken = False
+            hardware.destroy(first)
+            assert bool(layout_of(model, [first]).options(other.name)) == taken, (one.name, other.name)
+
+
+def test_a_slice_has_the_id_of_its_gpu_instance(rig):
+    hardware, _, gpu = rig
+    for start in (0, 1):
+        hardware.create(Place(gpu, "1g.10gb", start, 1))
+    assert len({instance.id for instance in hardware.cards()[0].instances} - {None}) == 2
+
+
 def test_slices_share_the_gpus_device_and_no_capability_and_are_destroyed_one_by_one(rig):
     hardware, _, gpu = rig
     for start in (0, 1):
@@ -143,7 +169,7 @@ def test_a_driver_that_is_not_loaded_is_an_error(build):
 
 def test_nvml_reports_a_pending_mode_an_unreadable_gpu_and_a_replaced_driver_and_lets_go(tmp_path):
     hardware, fake = Nvml(tmp_path), fake_nvml(tmp_path)
-    fake.set_gpu(0, "OFF", needs_reset=True)
+    fake.set_activation(0, "in use")
     fake.set_gpu(1, "ON")
     fake.fail("list")
     with hardware.opened():

@@ -49,12 +49,14 @@ def reconcile(host, **node):
     [
         ({"proc/7/cmdline": "/usr/bin/nvidia-device-plugin\0"}, played.RUNTIME, "deploy.device-plugin=false"),
         ({"proc/7/cmdline": "nvidia-mig-manager\0-v"}, played.RUNTIME, "deploy.mig-manager=false"),
+        ({"proc/7/cmdline": "gpu-kubelet-plugin\0-v"}, played.RUNTIME, "deploy.dra-driver=false"),
+        ({"proc/7/cmdline": "/usr/bin/nvidia-gpu-device-plugin\0"}, played.RUNTIME, "gke-no-default-nvidia"),
         ({}, "containerd://1.6.20", "use containerd 1.7"),
         ({}, "docker://24.0.1", "cannot do CDI"),
         ({}, "containerd://1.7.24", "set enable_cdi = true"),
         ({"etc/containerd/config.toml": CDI_ON.replace("true", "false")}, played.RUNTIME, "set enable_cdi = true"),
         ({"etc/containerd/config.toml": "["}, played.RUNTIME, "cannot tell"),
-        ({"etc/cdi/nvidia.json": "{"}, played.RUNTIME, "nvidia-ctk cdi generate"),
+        ({"etc/cdi/nvidia.json": "{"}, played.RUNTIME, "nvidia-ctk cdi generate --mode=management"),
     ],
 )
 def test_nothing_is_carved_where_that_is_unsafe_and_the_fix_is_reported(host, nvml, files, runtime, fix):
@@ -68,6 +70,7 @@ def test_nothing_is_carved_where_that_is_unsafe_and_the_fix_is_reported(host, nv
     ("files", "runtime"),
     [
         ({"proc/7/cmdline": "less\0nvidia-device-plugin"}, played.RUNTIME),
+        ({"proc/7/cmdline": "compute-domain-kubelet-plugin\0"}, played.RUNTIME),
         ({}, "cri-o://1.30.1"),
         (
             {"etc/containerd/config.toml": 'imports = ["d/*.toml"]', "etc/containerd/d/a.toml": CDI_ON},
@@ -133,3 +136,42 @@ def test_a_spec_is_valid_and_has_the_slices_devices_the_control_devices_and_the_
     assert common["env"] == ["NVIDIA_VISIBLE_DEVICES=void"]
     kinds = sorted(path.rstrip("0123456789") for path in played.device_paths(host, devices["main"]))
     assert kinds == ["/dev/nvidia"] + ["/dev/nvidia-caps/nvidia-cap"] * 4
+
+
+def toolkit_spec(kind, driver):
+    """Shaped like a management spec, which has the control devices in its one device."""
+    library = f"/usr/lib/libcuda.so.{driver}"
+    nodes = [{"path": f"/dev/{name}"} for name in ("nvidia0", "nvidiactl", "nvidia-modeset")]
+    devices = [{"name": "all", "containerEdits": {"deviceNodes": nodes}}]
+    edits = {"mounts": [{"hostPath": library, "containerPath": library}]}
+    return json.dumps({"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": edits})
+
+
+@pytest.mark.parametrize(
+    "banner",
+    [
+        "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27 07:14:19 UTC 2025\nGCC version: 12.2.0 ",
+        "NVRM version: NVIDIA UNIX Open Kernel Module for aarch64  580.65.06  Release Build  (builder@host)\n",
+    ],
+)
+def test_only_the_toolkits_spec_for_the_running_driver_is_used(host, nvml, banner):
+    stale = toolkit_spec("nvidia.com/gpu", "570.86.15")
+    write(host, {"proc/driver/nvidia/version": banner, "etc/cdi/nvidia.json": stale})
+    status, prepared = reconcile(host)
+    assert ("nvidia.json is for driver 570.86.15, but 580.65.06 runs" in status.problem, prepared) == (True, {})
+
+    write(host, {"run/cdi/nvidia.yaml": toolkit_spec("management.nvidia.com/gpu", "580.65.06")})
+    assert reconcile(host).prepared
+    common = json.loads(next(host.cdi.glob("*.json")).read_text())["containerEdits"]
+    assert [mount["hostPath"] for mount in common["mounts"]] == ["/usr/lib/libcuda.so.580.65.06"]
+    assert common["deviceNodes"] == [{"path": "/dev/nvidiactl"}]
+
+
+@pytest.mark.parametrize(("profile", "has_it"), [("1g.24gb.gfx", True), ("1g.24gb", False)])
+def test_only_a_graphics_slice_gets_the_modeset_device(host, profile, has_it):
+    fake_nvml(host.proc, "rtx-pro-6000")
+    write(host, {"etc/cdi/nvidia.json": toolkit_spec("management.nvidia.com/gpu", "580.65.06")})
+    allocations = allocations_for(slice_pod({profile: 1}, "0a1b"), [Place("GPU-1", profile, 0, 3)])
+    wanted, claim = GpuNodeSpec("pool", True, False, allocations), claim_of(allocations[0])
+    _, prepared = Carver(Nvml(host.proc), host).reconcile(wanted, ready_node(), [claim])
+    assert ("/dev/nvidia-modeset" in played.device_paths(host, prepared[claim]["main"])) == has_it

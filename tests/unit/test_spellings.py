@@ -11,6 +11,7 @@ from gresgate.core.gres import Gres, parse_gres
 from gresgate.core.job_settings import read_settings
 from gresgate.core.manifest import PodSpec
 from gresgate.core.node import Node
+from gresgate.core.profiles import same_profile
 from gresgate.core.slurm_nodes import NodeMap, SlurmNode
 from gresgate.lab.played.models import MODELS
 from gresgate.slurm.api import SlurmError
@@ -50,6 +51,12 @@ def test_memory_rounds_up_to_slurms_binary_units(memory, mebibytes):
 def test_profiles(asked, found):
     profile = offered(MODELS["h100-80gb"].model, *demand({asked: 1}).profiles)
     assert (profile and profile.name) == found
+
+
+@pytest.mark.parametrize(("one", "other"), [("3g.47gb", "3g.48gb"), ("4g.95gb", "4g.96gb"), ("3g.71gb", "3g.72gb")])
+def test_profiles_of_different_gpus_do_not_stand_in_for_each_other(one, other):
+    """A quota on one would not count the other."""
+    assert not same_profile(one, other)
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,8 @@ spec:
                       type: boolean
                     problem:
                       type: string
+                    instanceId:
+                      type: integer
               faults:
                 type: array
                 items:

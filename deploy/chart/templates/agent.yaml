@@ -1,7 +1,7 @@
 {{- if .Values.agent.enabled }}
 {{- $registry := printf "%s/plugins_registry" .Values.agent.kubeletDir }}
 {{- $writable := list $registry "/run/cdi" "/run/gresgate" }}
-{{- $folders := concat $writable (list "/etc/cdi" (dir .Values.agent.containerdConfig)) }}
+{{- $folders := concat $writable (list "/etc/cdi" (dir .Values.agent.containerdConfig) (printf "%s/pod-resources" .Values.agent.kubeletDir)) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -13,10 +13,11 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: gresgate-agent}
+      annotations: {{ toJson .Values.agent.podAnnotations }}
     spec:
       serviceAccountName: gresgate-agent
       priorityClassName: system-node-critical
-      hostPID: true  # to see a device plugin or a mig-manager on the node
+      hostPID: true  # to see a device plugin on the node, and what holds a GPU open
       {{- with .Values.agent.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -31,11 +32,21 @@ spec:
             - agent
             - {{ printf "--kubelet-dir=%s" .Values.agent.kubeletDir | quote }}
             - {{ printf "--containerd-config=%s" .Values.agent.containerdConfig | quote }}
-            - --metrics-host=0.0.0.0
+            - --metrics-host=$(POD_IP)
             - --metrics-port=8080
           ports:
             - {name: status, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: status}
+            timeoutSeconds: 5
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

@@ -2,7 +2,7 @@
  *
  * Its state is a file beside the library, mapped into every process that uses it. The fake* functions describe the
  * GPUs and inject errors. Handles are small numbers: an index, plus one so that none is null.
- * It calls neither sscanf nor strtol, whose symbols in a new glibc would keep it out of an older container.
+ * It must not call sscanf or strtol, whose symbols in a new glibc would keep it out of an older container.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -15,16 +15,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, IN_USE = 19, NO_ROOM = 23 };
-enum { GPUS = 8, PROFILES = 10, INSTANCES = 14, FAULTS = 8, NAME = 96 };
+enum { HANGS = -1, OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, IN_USE = 19, NO_ROOM = 23 };
+enum { GPUS = 8, PROFILES = 17, INSTANCES = 14, FAULTS = 8, NAME = 96 };
 enum { MIG_OFF, MIG_ON, MIG_PENDING, MIG_UNSUPPORTED };
 
 typedef struct { unsigned start, size; } Placement;
-typedef struct { char name[NAME]; unsigned id, compute, size, starts, limit, media; } Profile;
+typedef struct { char name[NAME]; unsigned id, compute, size, starts, limit, media, decoders; } Profile;
 typedef struct { int exists, has_compute; unsigned profile, start; } Instance;
-typedef struct { int mode, busy, needs_reset, error; Instance instances[INSTANCES]; } Gpu;
+typedef struct { int mode, busy, activation_error, error, nameless; Instance instances[INSTANCES]; } Gpu;
 typedef struct { char function[NAME]; int error; } Fault;
-typedef struct { char model[NAME]; unsigned count, first_id; Profile profiles[PROFILES]; Gpu gpus[GPUS]; Fault faults[FAULTS]; } State;
+typedef struct { char model[NAME]; unsigned count, minors, first_id, decoders; Profile profiles[PROFILES]; Gpu gpus[GPUS]; Fault faults[FAULTS]; } State;
 
 typedef struct { unsigned version, id, p2p, compute, limit, sms, copy, decoders, encoders, jpeg, ofa; unsigned long long memory; char name[NAME]; } ProfileInfo;
 typedef struct { unsigned version, id, compute, limit, sms, engines[5]; char name[NAME]; } ComputeProfileInfo;
@@ -60,8 +60,10 @@ static Profile *profile_by_id(unsigned id) {
 }
 
 static int injected(const char *function) {
-    for (Fault *f = state()->faults; f < state()->faults + FAULTS; f++)
-        if (!strcmp(f->function, function)) return f->error;
+    for (Fault *f = state()->faults; f < state()->faults + FAULTS; f++) {
+        while (f->error == HANGS && !strcmp(f->function, function)) usleep(10000);
+        if (f->error && !strcmp(f->function, function)) return f->error;
+    }
     return OK;
 }
 
@@ -69,17 +71,20 @@ static int injected(const char *function) {
 #define ENTER_GPU(handle) do { ENTER(); if (gpu_at(handle)->error) return gpu_at(handle)->error; } while (0)
 #define ENTER_MIG(handle) do { ENTER_GPU(handle); if (gpu_at(handle)->mode != MIG_ON) return NOT_SUPPORTED; } while (0)
 
-void fakeReset(const char *model, unsigned count) {
+void fakeReset(const char *model, unsigned count, unsigned decoders) {
     memset(state(), 0, sizeof(State));
     snprintf(state()->model, NAME, "%s", model);
-    state()->count = count;
+    state()->count = state()->minors = count;
+    state()->decoders = decoders;
 }
-void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute, unsigned size, unsigned starts, unsigned limit, unsigned media) {
-    state()->profiles[index] = (Profile){"", id, compute, size, starts, limit, media};
+void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute, unsigned size, unsigned starts, unsigned limit, unsigned media, unsigned decoders) {
+    state()->profiles[index] = (Profile){"", id, compute, size, starts, limit, media, decoders};
     snprintf(state()->profiles[index].name, NAME, "%s", name);
 }
-void fakeGpu(unsigned index, int mode, int busy, int needs_reset) { state()->gpus[index] = (Gpu){mode, busy, needs_reset, OK, {{0}}}; }
-void fakeBreak(unsigned index, int error) { state()->gpus[index].error = error; }
+void fakeGpu(unsigned index, int mode, int busy) { state()->gpus[index] = (Gpu){mode, busy}; }
+void fakeActivation(unsigned index, int error) { state()->gpus[index].activation_error = error; }
+void fakeBreak(unsigned index, int error, int nameless) { state()->gpus[index].error = error; state()->gpus[index].nameless = nameless; }
+void fakeCount(unsigned count) { state()->count = count; }
 void fakeFault(unsigned slot, const char *function, int error) {
     snprintf(state()->faults[slot].function, NAME, "%s", function);
     state()->faults[slot].error = error;
@@ -94,19 +99,11 @@ const char *nvmlErrorString(int error) { return error == IN_USE ? "In use by ano
 int nvmlInitWithFlags(unsigned flags) { (void)flags; int error = injected(__func__); opened += !error; return error; }
 int nvmlShutdown(void) { ENTER(); opened--; return OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { ENTER(); *count = state()->count; return OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) { ENTER(); *gpu = index + 1; return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) { ENTER(); *gpu = index + 1; return gpu_at(*gpu)->nameless ? gpu_at(*gpu)->error : OK; }
 int nvmlDeviceGetUUID(uintptr_t gpu, char *uuid, unsigned size) { ENTER(); snprintf(uuid, size, "GPU-%u", (unsigned)gpu); return OK; }
 int nvmlDeviceGetName(uintptr_t gpu, char *name, unsigned size) { (void)gpu; ENTER(); snprintf(name, size, "%s", state()->model); return OK; }
 /* Minor numbers run against the indices, as they may on a real machine. */
-int nvmlDeviceGetMinorNumber(uintptr_t gpu, unsigned *minor) { ENTER_GPU(gpu); *minor = state()->count - gpu; return OK; }
-
-int nvmlDeviceGetHandleByUUID(const char *uuid, uintptr_t *gpu) {
-    char known[NAME];
-    ENTER();
-    for (*gpu = state()->count; *gpu; --*gpu)
-        if (nvmlDeviceGetUUID(*gpu, known, NAME) == OK && !strcmp(uuid, known)) return OK;
-    return NOT_FOUND;
-}
+int nvmlDeviceGetMinorNumber(uintptr_t gpu, unsigned *minor) { ENTER_GPU(gpu); *minor = state()->minors - gpu; return OK; }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t gpu, unsigned *count, void *processes) {
     ENTER_GPU(gpu);
@@ -125,8 +122,8 @@ int nvmlDeviceGetMigMode(uintptr_t gpu, unsigned *current, unsigned *pending) {
 int nvmlDeviceSetMigMode(uintptr_t gpu, unsigned mode, unsigned *activation) {
     ENTER_GPU(gpu);
     if (!mode) abort(); /* gresgate never turns MIG off */
-    gpu_at(gpu)->mode = gpu_at(gpu)->needs_reset ? MIG_PENDING : MIG_ON;
-    *activation = gpu_at(gpu)->needs_reset ? IN_USE : OK;
+    *activation = gpu_at(gpu)->activation_error;
+    gpu_at(gpu)->mode = *activation ? MIG_PENDING : MIG_ON;
     return OK;
 }
 
@@ -134,7 +131,7 @@ int nvmlDeviceGetGpuInstanceProfileInfoV(uintptr_t gpu, unsigned index, ProfileI
     ENTER_MIG(gpu);
     if (index >= PROFILES) return INVALID_ARGUMENT;
     Profile *p = &state()->profiles[index];
-    *info = (ProfileInfo){.id = p->id, .compute = p->compute, .limit = p->limit, .ofa = p->media};
+    *info = (ProfileInfo){.id = p->id, .compute = p->compute, .limit = p->limit, .decoders = p->decoders, .ofa = p->media};
     memcpy(info->name, p->name, NAME);
     return p->size ? OK : NOT_SUPPORTED;
 }
@@ -156,15 +153,16 @@ int nvmlDeviceCreateGpuInstanceWithPlacement(uintptr_t gpu, unsigned id, const P
     ENTER_MIG(gpu);
     Profile *profile = profile_by_id(id);
     if (!profile || at->size != profile->size || !(profile->starts >> at->start & 1)) return INVALID_ARGUMENT;
-    unsigned alike = 0, unused = 0;
+    unsigned alike = 0, unused = 0, decoders = profile->decoders;
     for (unsigned n = INSTANCES; n--;) {
         Instance *other = &gpu_at(gpu)->instances[n];
         if (!other->exists) { unused = n; continue; }
         if (slots(profile_of(other), other->start) & slots(profile, at->start)) return NO_ROOM;
         if (profile->media && profile_of(other)->media) return NO_ROOM;
         alike += profile_of(other) == profile;
+        decoders += profile_of(other)->decoders;
     }
-    if (alike >= profile->limit) return NO_ROOM;
+    if (alike >= profile->limit || decoders > state()->decoders) return NO_ROOM;
     gpu_at(gpu)->instances[unused] = (Instance){1, 0, profile - state()->profiles, at->start};
     *made = (unused + 1) * 100 + gpu;
     return OK;

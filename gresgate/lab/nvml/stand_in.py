@@ -24,7 +24,9 @@ _FAULTS = {
     "compute": ("nvmlGpuInstanceCreateComputeInstance", 999),
     "destroy": ("nvmlGpuInstanceDestroy", 19),
 }
-_INDICES = (0, 1, 2, 3, 4, 7, 9)  # with holes, as a driver's are
+_ACTIVATIONS = {"works": 0, "needs reset": 16, "in use": 19}
+_HANGS = -1
+_INDICES = (0, 1, 2, 3, 4, 7, 9, 13, 14, 15, 16)  # with holes, as a driver's are
 
 
 class NvmlStandIn:
@@ -45,30 +47,45 @@ class NvmlStandIn:
         """Makes fresh GPUs with MIG off, and writes what their driver would show in /proc under `proc`."""
         if not (folder / LIBRARY).exists():
             _build(folder)
-        stand_in, described = cls(folder), MODELS[model].model
-        stand_in.library.fakeReset(described.name.encode(), count)
-        for index, p in zip(_INDICES, described.profiles, strict=False):
-            name, starts = f"MIG {p.name.replace('.me', '+me')}".encode(), sum(1 << start for start in p.starts)
-            compute = parse_profile(p.name).compute
-            stand_in.library.fakeProfile(index, name, 20 - index, compute, p.size, starts, p.limit, p.media)
+        stand_in, kind = cls(folder), MODELS[model]
+        stand_in.library.fakeReset(kind.model.name.encode(), count, kind.all_decoders)
+        for index, p in zip(_INDICES, kind.model.profiles, strict=False):
+            name, starts = f"MIG {p.name.replace('gb.', 'gb+')}".encode(), sum(1 << start for start in p.starts)
+            shape = parse_profile(p.name).compute, p.size, starts, p.limit
+            stand_in.library.fakeProfile(index, name, 20 - index, *shape, p.media, kind.decoders.get(p.name, 0))
         _write_driver_tables(proc, count)
         return stand_in
 
-    def set_gpu(self, index: int, mode: str, busy: bool = False, needs_reset: bool = False) -> None:
+    def set_gpu(self, index: int, mode: str, busy: bool = False) -> None:
         """Empties a GPU and sets its MIG mode: OFF, ON or UNSUPPORTED."""
-        self.library.fakeGpu(index, _MODES[mode], busy, needs_reset)
+        self.library.fakeGpu(index, _MODES[mode], busy)
 
-    def break_gpu(self, index: int, how: Literal["lost", "unknown"] = "lost") -> None:
-        """Makes one GPU answer that it fell off the bus, or answer NVML's UNKNOWN error. Its slices stay."""
-        self.library.fakeBreak(index, _BREAKAGES[how])
+    def set_activation(self, index: int, how: Literal["works", "needs reset", "in use"]) -> None:
+        """How a switch to MIG goes. One that does not work is left pending."""
+        self.library.fakeActivation(index, _ACTIVATIONS[how])
+
+    def set_count(self, count: int) -> None:
+        """Leaves the last GPUs out of every list, or brings them back."""
+        self.library.fakeCount(count)
+
+    def break_gpu(self, index: int, how: Literal["lost", "unknown"] = "lost", nameless: bool = False) -> None:
+        """Makes one GPU answer that it fell off the bus, or answer NVML's UNKNOWN error. Its slices stay.
+
+        A nameless one fails already when it is asked for a handle, so that not even its UUID can be read.
+        """
+        self.library.fakeBreak(index, _BREAKAGES[how], nameless)
 
     def mend_gpu(self, index: int) -> None:
-        self.library.fakeBreak(index, 0)
+        self.library.fakeBreak(index, 0, False)
+
+    def hang(self, call: str) -> None:
+        """Makes a call block until the next `fail`."""
+        self.library.fakeFault(list(_FAULTS).index(call), _FAULTS[call][0].encode(), _HANGS)
 
     def fail(self, *calls: str) -> None:
         """Makes these calls fail on every GPU, and all others work."""
         for slot, (call, (function, error)) in enumerate(_FAULTS.items()):
-            self.library.fakeFault(slot, function.encode() if call in calls else b"", error)
+            self.library.fakeFault(slot, function.encode(), error if call in calls else 0)
 
     def reboot(self) -> None:
         """Loses every slice and MIG mode, as an H100 does. New instances get other ids."""

@@ -66,7 +66,9 @@ class EmulatedGpus:
         if self.failing >= {"compute", "destroy"}:
             gpu.instances.append(Instance(place.gpu, place.profile, place.start, place.size))
         self._fail_if("compute", f"cannot create {place.profile}: Unknown Error")
-        gpu.instances.append(Instance(place.gpu, place.profile, place.start, place.size, self._devices(gpu, place)))
+        number = (place.start + self._boots) % 15
+        devices = self._devices(gpu, number)
+        gpu.instances.append(Instance(place.gpu, place.profile, place.start, place.size, devices, number))
         self.created += 1
 
     def destroy(self, place: Place) -> None:
@@ -78,17 +80,19 @@ class EmulatedGpus:
         profiles = {profile.name: profile for profile in self._kind.model.profiles}
         profile = profiles.get(place.profile)
         taken = {slot for other in present for slot in range(other.start, other.start + other.size)}
+        decoders = sum(self._kind.decoders.get(piece.profile, 0) for piece in (place, *present))
         return (
             profile is not None
+            and decoders <= self._kind.all_decoders
             and (place.start in profile.starts and place.size == profile.size)
             and taken.isdisjoint(range(place.start, place.start + place.size))
             and sum(other.profile == place.profile for other in present) < profile.limit
             and not (profile.media and any(profiles[other.profile].media for other in present))
         )
 
-    def _devices(self, gpu: EmulatedGpu, place: Place) -> tuple[Device, ...]:
+    def _devices(self, gpu: EmulatedGpu, instance_id: int) -> tuple[Device, ...]:
         index = self.gpus.index(gpu)
-        first = 3 + index * 135 + (place.start + self._boots) % 15 * 9
+        first = 3 + index * 135 + instance_id * 9
         capabilities = (Device(f"/dev/nvidia-caps/nvidia-cap{minor}", 508, minor) for minor in (first, first + 1))
         return Device(f"/dev/nvidia{index}", 195, index), *capabilities
 
