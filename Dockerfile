@@ -2,14 +2,19 @@
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
+RUN python -m venv /opt/build && /opt/build/bin/pip install --no-cache-dir 'hatchling>=1.25,<2'
 WORKDIR /source
-COPY pyproject.toml README.md LICENSE ./
-COPY deploy/chart deploy/chart
-COPY gresgate gresgate
-RUN python -m venv /opt/gresgate && /opt/gresgate/bin/pip install --no-cache-dir '.[gke]'
+COPY . .
+RUN /opt/build/bin/hatchling build --target wheel \
+  && python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+print(*project["dependencies"], *project["optional-dependencies"]["gke"], sep="\n")' > requirements.txt
 
 FROM ${BASE}
-COPY --from=build /opt/gresgate /opt/gresgate
-ENV PATH=/opt/gresgate/bin:$PATH
+# The dependencies have a layer of their own, which a change to the source leaves alone.
+COPY --from=build /source/requirements.txt /opt/
+RUN python -m venv /opt/gresgate && /opt/gresgate/bin/pip install --no-cache-dir -r /opt/requirements.txt
+COPY --from=build /source/dist /opt/dist
+RUN /opt/gresgate/bin/pip install --no-cache-dir --no-deps /opt/dist/*.whl
+ENV PATH=/opt/gresgate/bin:/usr/local/bin:/usr/bin:/bin
 USER 65532:65532
 ENTRYPOINT ["gresgate"]

@@ -3,7 +3,8 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -22,16 +23,23 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
     done = folder / ".complete"
     if done.exists():
         return folder
+    with exclusively(name):
+        if not done.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            done.touch()
+    return folder
+
+
+@contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Locks an entry of the cache against other processes. What is made meanwhile, anyone may read."""
     mask = os.umask(0o022)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with (folder.parent / f"{name}.lock").open("w") as lock:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with (cache_folder() / f"{name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not done.exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                fill(folder)
-                done.touch()
+            yield
     finally:
         os.umask(mask)
-    return folder

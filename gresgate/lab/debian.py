@@ -10,11 +10,11 @@ from pathlib import Path
 from gresgate.lab.errors import LabError
 from gresgate.lab.processes import output_of
 
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 def why_no_packages() -> str:
-    return "" if _KEYRING.exists() and shutil.which("apt-get") else "it needs apt-get and Debian's archive keyring"
+    return "" if KEYRING.exists() and shutil.which("apt-get") else "it needs apt-get and Debian's archive keyring"
 
 
 def unpack(suite: str, packages: Iterable[str], into: Path) -> None:
@@ -23,7 +23,7 @@ def unpack(suite: str, packages: Iterable[str], into: Path) -> None:
         for folder in ("lists/partial", "archives/partial", "parts"):
             (state / folder).mkdir(parents=True)
         (state / "status").touch()  # with nothing installed, apt fetches the suite's own libc too
-        (state / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {_mirror()} {suite} main\n")
+        (state / "sources.list").write_text(f"deb [signed-by={KEYRING}] {mirror()} {suite} main\n")
         options = {
             "Dir::Etc::sourcelist": state / "sources.list",
             "Dir::Etc::sourceparts": state / "parts",
@@ -41,7 +41,7 @@ def unpack(suite: str, packages: Iterable[str], into: Path) -> None:
             output_of("dpkg", "-x", package, into)
 
 
-def _mirror() -> str:
+def mirror() -> str:
     if chosen := os.environ.get("DEBIAN_MIRROR"):
         return chosen
     known = output_of("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)")

@@ -18,10 +18,9 @@ from gresgate.lab.cloud.nodes import TPUS
 from gresgate.lab.cloud.state import CLUSTER, ZONE
 from gresgate.lab.plan import KILL_WAIT_SECONDS, NAMESPACE, POOL_LABEL, SLURM_USER, TENANT_USER, Plan, Shape
 from gresgate.lab.processes import Processes, output_of
+from gresgate.lab.source import CHART as CHART
 from gresgate.lab.tools import KUBERNETES, tool
 
-_PACKAGED = Path(__file__).with_name("chart")
-CHART = _PACKAGED if _PACKAGED.exists() else Path(__file__).parents[2] / "deploy/chart"
 _LISTENERS = ("webhook", "extender", "status")
 _HURRIED = {"pollSeconds": 0.25, "sweepSeconds": 2, "deleteAfterSeconds": 3, "recheckSeconds": 1, "retrySeconds": 1}
 

@@ -1,4 +1,4 @@
-"""etcd, Kubernetes and helm, from conda-forge."""
+"""etcd, Kubernetes and helm from conda-forge, and a container runtime from Debian."""
 
 import asyncio
 import os
@@ -8,15 +8,31 @@ import rattler
 from rich.console import Console
 from rich.progress import Progress
 
+from gresgate.lab import debian
 from gresgate.lab.cache import cache_folder, cached
 from gresgate.lab.errors import LabError
 
 KUBERNETES = "1.34"
 _PACKAGES = (f"kubernetes-server={KUBERNETES}", f"kubernetes-client={KUBERNETES}", "kubernetes-helm", "etcd")
+_RUNTIME = (
+    *("bin/containerd", "bin/containerd-shim-runc-v2", "bin/ctr", "sbin/runc"),
+    *("lib/cni/bridge", "lib/cni/host-local", "lib/cni/loopback"),
+)
 
 
 def tool(name: str) -> Path:
     return conda_packages("kubernetes", *_PACKAGES) / "bin" / name
+
+
+def container_runtime() -> Path:
+    """Debian's root, with containerd, runc and the network plugins in `programs`."""
+
+    def fill(root: Path) -> None:
+        debian.unpack("trixie", ("containerd", "runc", "containernetworking-plugins", "busybox-static"), root)
+        for name in _RUNTIME:
+            debian.relocate(root / "usr" / name, root, root / "programs" / Path(name).name)
+
+    return cached("container-runtime", fill)
 
 
 def conda_packages(name: str, *packages: str) -> Path:
