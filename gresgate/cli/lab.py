@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gresgate.lab.lab import Lab
 
 app = typer.Typer(help="A cluster on this machine, to try gresgate in.", no_args_is_help=True)
+fail = typer.Typer(help="Break something, to rehearse what follows.", no_args_is_help=True)
+app.add_typer(fail, name="fail")
 
 _EXTRA = ("psutil", "rattler")
 
@@ -32,7 +34,7 @@ class CloudKind(StrEnum):
 
 Folder = Annotated[Path, typer.Option("--dir", envvar="GRESGATE_LAB", help="The lab's folder.")]
 Slurm = Annotated[SlurmKind | None, typer.Option(help="Real daemons need root.", show_default="real where it can run")]
-Part = Annotated[str, typer.Argument(help="gresgate, slurmctld or slurmrestd")]
+Part = Annotated[str, typer.Argument(help="gresgate, slurmctld, slurmrestd or slurmdbd")]
 
 
 @contextmanager
@@ -101,6 +103,16 @@ def up(
 
 
 @app.command()
+def image(archive: Annotated[Path, typer.Argument(dir_okay=False, help="The file to write.")]) -> None:
+    """Build gresgate's image with buildah, with no daemon and no registry."""
+    with in_lab():
+        from gresgate.lab.site import images
+
+        images.save(archive)
+        typer.echo(f"{archive} holds {images.GRESGATE}.")
+
+
+@app.command()
 def down(folder: Folder) -> None:
     """End everything. The logs stay."""
     with _opened(folder) as lab:
@@ -112,6 +124,36 @@ def reboot(node: str, folder: Folder) -> None:
     """Crash a node, and boot it with a new boot id and no slices."""
     with _opened(folder) as lab:
         lab.reboot(node)
+
+
+@fail.command("pod")
+def fail_pod(
+    name: str, folder: Folder, namespace: Annotated[str, typer.Option("--namespace", "-n")] = "default"
+) -> None:
+    """Kill a pod's containers. Its restart policy decides what follows."""
+    with _opened(folder) as lab:
+        lab.fail_pod(namespace, name)
+
+
+@fail.command("gpu")
+def fail_gpu(node: str, index: int, folder: Folder) -> None:
+    """Make a GPU of a carved node fall off the bus."""
+    with _opened(folder) as lab:
+        lab.fail_gpu(node, index)
+
+
+@fail.command("node")
+def fail_node(node: str, folder: Folder) -> None:
+    """Cut a node's power, and tell nobody."""
+    with _opened(folder) as lab:
+        lab.fail_node(node)
+
+
+@app.command()
+def repair(node: str, folder: Folder) -> None:
+    """Mend a node's GPUs, and boot it afresh."""
+    with _opened(folder) as lab:
+        lab.repair(node)
 
 
 @app.command()

@@ -13,14 +13,16 @@ from gresgate.lab.processes import Processes
 from gresgate.lab.tools import tool
 
 PORTS = ("etcd", "etcd-peer", "apiserver")
-# No node lifecycle controller: played nodes send no heartbeats.
 _CONTROLLERS = (
-    "serviceaccount,namespace,garbagecollector,resourcequota,job,replicaset,deployment,statefulset,daemonset,podgc,"
-    "clusterrole-aggregation,resourceclaim-controller"
+    *("serviceaccount", "namespace", "garbagecollector", "resourcequota", "clusterrole-aggregation"),
+    *("job", "replicaset", "deployment", "statefulset", "daemonset", "podgc", "disruption"),
+    *("resourceclaim-controller", "endpointslice", "root-ca-cert-publisher"),
+    *("nodelifecycle", "taint-eviction-controller"),
+    *("persistentvolume-binder", "attachdetach", "ephemeral-volume", "pv-protection", "pvc-protection"),
 )
 _USERS = {
     "admin": "admin,system:masters",
-    "system:kube-controller-manager": "controllers,system:masters",
+    "system:kube-controller-manager": "controllers,lab",
     "system:kube-scheduler": "scheduler,lab",
 }
 
@@ -51,6 +53,7 @@ def start_api_server(plan: Plan, processes: Processes) -> None:
         "authorization-mode": "Node,RBAC",
         "allow-privileged": "true",
         "service-cluster-ip-range": "10.96.0.0/24",
+        "enable-aggregator-routing": "true",  # to a Service's endpoints, for nothing routes its cluster IP
         "service-account-issuer": "lab",
         **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), folder / "accounts.key"),
         "disable-admission-plugins": "TaintNodesByCondition",
@@ -67,7 +70,10 @@ def start_controllers(plan: Plan, processes: Processes, api: Api) -> None:
     shared["feature-gates"] = plan.shape.feature_gates
     controllers = {
         "kubeconfig": folder / "system:kube-controller-manager",
-        "controllers": _CONTROLLERS,
+        "controllers": ",".join(_CONTROLLERS),
+        "use-service-account-credentials": "true",
+        "root-ca-file": folder / "ca.crt",
+        "node-monitor-grace-period": f"{plan.shape.node_grace_seconds}s",
         "flex-volume-plugin-dir": folder / "flex",
     }
     scheduler = {"kubeconfig": folder / "system:kube-scheduler"}
@@ -79,6 +85,7 @@ def _write_credentials(plan: Plan) -> None:
     folder, now = plan.home / "control-plane", datetime.now(UTC)
     authority = new_authority(now)
     serving = new_leaf(authority, ["127.0.0.1"], now)
+    write_private(folder / "ca.crt", pem(authority.certificate))
     write_private(folder / "tls.crt", pem(serving.certificate))
     write_private(folder / "tls.key", serving.key_pem)
     write_private(folder / "accounts.key", new_authority(now).key_pem)

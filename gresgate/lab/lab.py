@@ -11,13 +11,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from gresgate.core import names
 from gresgate.core.errors import Invalid, suggestion
 from gresgate.kube import paths
-from gresgate.lab.api import Api
+from gresgate.lab.api import Api, pod_path
 from gresgate.lab.errors import LabError
 from gresgate.lab.plan import Plan
 from gresgate.lab.processes import Processes
 from gresgate.lab.slurm.real import RealSlurm, end_job_processes
 
-PARTS = ("gresgate", "slurmctld", "slurmrestd")
+PARTS = ("gresgate", "slurmctld", "slurmrestd", "slurmdbd")
 
 
 class Lab:
@@ -40,7 +40,7 @@ class Lab:
 
     def down(self) -> None:
         """Keeps the logs."""
-        for name in self.processes.names():
+        for name in ("restarter", *self.processes.names()):
             self.processes.stop(name)
         if self.plan.shape.slurm == "real":
             end_job_processes(self.plan)
@@ -49,7 +49,7 @@ class Lab:
         (self.plan.home / "lab.json").unlink(missing_ok=True)
 
     def stop(self, part: str) -> None:
-        if _known(part) == "gresgate":
+        if self._part(part) == "gresgate":
             for replica in self.replicas:
                 self.processes.stop(replica)
         elif self.plan.shape.slurm == "real":
@@ -58,9 +58,9 @@ class Lab:
             self.order("slurm", "stop", daemon=part)
 
     def start(self, part: str, wipe: bool = False) -> None:
-        if wipe and _known(part) != "slurmctld":
+        if wipe and self._part(part) != "slurmctld":
             raise Invalid("only slurmctld has state to wipe")
-        if _known(part) == "gresgate":
+        if self._part(part) == "gresgate":
             for replica in self.replicas:
                 self.processes.start(replica)
             self.wait_for_replicas()
@@ -72,6 +72,27 @@ class Lab:
     def reboot(self, node: str) -> None:
         self.order(self._node(node), "crash")
         self.order(node, "boot")
+
+    def fail_pod(self, namespace: str, name: str) -> None:
+        pod = self.api.find(pod_path(namespace, name))
+        if pod is None or pod["status"].get("phase") != "Running":
+            raise Invalid(f"no pod {name!r} runs in namespace {namespace!r}")
+        self.order(pod["spec"]["nodeName"], "kill_containers", pod_uid=pod["metadata"]["uid"])
+
+    def fail_gpu(self, node: str, index: int) -> None:
+        if not 0 <= index < self.plan.shape.gpus:
+            raise Invalid(f"the lab's nodes have GPUs 0 to {self.plan.shape.gpus - 1}, and no GPU {index}")
+        if not self.api.find(paths.named(paths.GPU_NODES, self._node(node))):
+            raise Invalid(f"{node} is not carved, so nothing in the lab looks at its GPUs")
+        self.order(node, "break_gpu", gpu=index)
+
+    def fail_node(self, node: str) -> None:
+        """The node falls silent, and it is for Kubernetes to notice."""
+        self.order(self._node(node), "crash", noticed=False)
+
+    def repair(self, node: str) -> None:
+        self.order(self._node(node), "mend_gpus")
+        self.reboot(node)
 
     def gpus(self, node: str) -> list[dict[str, Any]]:
         return list(self.order(self._node(node), "slices"))
@@ -134,8 +155,9 @@ class Lab:
             raise Invalid(f"the lab has no node {name!r}; {suggestion(name, known)}")
         return name
 
-
-def _known(part: str) -> str:
-    if part not in PARTS:
-        raise Invalid(f"the lab cannot stop or start {part!r}; {suggestion(part, PARTS)}")
-    return part
+    def _part(self, name: str) -> str:
+        if name not in PARTS:
+            raise Invalid(f"the lab cannot stop or start {name!r}; {suggestion(name, PARTS)}")
+        if name == "slurmdbd" and not self.plan.shape.accounting:
+            raise Invalid("this lab has no slurmdbd; start one with --accounting")
+        return name

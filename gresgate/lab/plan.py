@@ -43,6 +43,13 @@ class Shape(Struct, frozen=True):
     values: dict[str, Any] = {}  # for the chart, over the lab's own
     cloud: bool = False
     feature_gates: str = ""
+    least_node_grace_seconds: int = 50  # Kubernetes' default
+    site: bool = False
+
+    @property
+    def node_grace_seconds(self) -> int:
+        """How long a node may be silent. It grows with the lab, so that all heartbeats together stay cheap."""
+        return max(self.least_node_grace_seconds, len(self.nodes))
 
     @property
     def namespaces(self) -> tuple[str, ...]:

@@ -1,12 +1,13 @@
 """Background programs that outlive the command that started them. Each is known by its pid and start time."""
 
+import fcntl
 import os
 import pwd
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ import msgspec
 import psutil
 from msgspec import Struct
 
+from gresgate.agent.files import write_atomically
 from gresgate.lab.errors import LabError
 
 _T = TypeVar("_T")
@@ -26,6 +28,7 @@ class _Program(Struct):
     user: str | None
     pid: int = 0
     started: float = 0
+    stopped: bool = False  # on purpose, so that it is not restarted
 
 
 class Processes:
@@ -38,17 +41,28 @@ class Processes:
         self, name: str, command: Sequence[object], environment: Mapping[str, str] = {}, user: str | None = None
     ) -> None:
         inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
-        self._spawn(name, _Program([str(word) for word in command], inherited | dict(environment), user))
+        with self._locked():
+            self._spawn(name, _Program([str(word) for word in command], inherited | dict(environment), user))
 
     def environment_of(self, name: str) -> dict[str, str]:
         return self._program(name).environment
 
     def start(self, name: str) -> None:
         """Starts a program that was launched before, unless it runs."""
-        if not self.find(name):
-            self._spawn(name, self._program(name))
+        with self._locked():
+            if not self.find(name):
+                self._spawn(name, self._program(name))
+
+    def restart_if_exited(self, name: str) -> bool:
+        """Leaves alone a program that runs, or that `stop` ended."""
+        with self._locked():
+            if exited := not self._program(name).stopped and not self.find(name):
+                self._spawn(name, self._program(name))
+        return exited
 
     def stop(self, name: str, how: signal.Signals = signal.SIGKILL) -> None:
+        with self._locked(), suppress(FileNotFoundError):
+            self._record(name, msgspec.structs.replace(self._program(name), stopped=True))
         if process := self.find(name):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(how)
@@ -79,8 +93,7 @@ class Processes:
         raise LabError(f"{name} did not come up. The end of {log}:\n{log.read_text(errors='replace')[-1500:]}")
 
     def _spawn(self, name: str, program: _Program) -> None:
-        for folder in (self._records, self.logs):
-            folder.mkdir(exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
         account = pwd.getpwnam(program.user) if program.user else None
         with (self.logs / f"{name}.log").open("ab") as log:
             child = self._children[name] = subprocess.Popen(
@@ -95,8 +108,19 @@ class Processes:
                 group=account.pw_gid if account else None,
                 extra_groups=[] if account else None,
             )
-        program.pid, program.started = child.pid, _start_ticks(child.pid)
-        (self._records / f"{name}.json").write_bytes(msgspec.json.encode(program))
+        program.pid, program.started, program.stopped = child.pid, _start_ticks(child.pid), False
+        self._record(name, program)
+
+    def _record(self, name: str, program: _Program) -> None:
+        write_atomically(self._records / f"{name}.json", msgspec.json.encode(program))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Against the restarter, which is another process."""
+        self._records.mkdir(exist_ok=True)
+        with (self._records / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def _program(self, name: str) -> _Program:
         return msgspec.json.decode((self._records / f"{name}.json").read_bytes(), type=_Program)

@@ -47,6 +47,7 @@ def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) 
         say("Waiting for the nodes")
         _wait_until_ready(lab)
         _write_environment(lab)
+        lab.processes.launch("restarter", [sys.executable, "-m", "gresgate.lab.restarter", lab.plan.home])
     except BaseException:
         lab.down()
         raise
@@ -55,10 +56,11 @@ def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) 
 
 @contextmanager
 def temporary(shape: Shape) -> Iterator[Lab]:
-    """If anything fails, its folder is kept for the logs."""
+    """For a benchmark, which a restart would falsify. If anything fails, its folder is kept for the logs."""
     home = Path(tempfile.mkdtemp(prefix="gresgate-lab-"))
     lab = up(home, shape)
     try:
+        lab.processes.stop("restarter")
         yield lab
     finally:
         lab.down()
@@ -70,6 +72,8 @@ def lay_out(home: Path, shape: Shape) -> Plan:
         raise Invalid(f"no GPU model {shape.gpu_model!r}; {suggestion(shape.gpu_model, MODELS)}")
     if shape.slurm == "real" and (why := why_no_real_slurm()):
         raise LabError(f"real Slurm cannot run here: {why}. Use --slurm sim")
+    if shape.accounting and shape.slurm != "real":
+        raise Invalid("--accounting needs real Slurm")
     home = _claim_folder(home)
     tool("etcd")
     if shape.slurm == "real":

@@ -194,6 +194,16 @@ def test_a_stale_zero_from_a_device_plugin_is_removed(lab, mig):
     assert "nvidia.com/mig-1g.10gb" not in lab.api.get(path)["status"]["allocatable"]
 
 
+def test_a_failed_pod_is_restarted_on_its_slice_or_gives_it_back(lab, mig):
+    for policy in ("Always", "Never"):
+        mig.create(policy.lower(), SMALL, restartPolicy=policy, **HERE)
+        mig.until_ready(policy.lower())
+        lab.fail_pod("mig", policy.lower())
+    mig.until("never", "fail", lambda: mig.pod("never")["status"]["phase"] == "Failed")
+    mig.until("always", "restart", lambda: mig.pod("always")["status"]["containerStatuses"][0]["restartCount"] == 1)
+    wait_for(lambda: len(lab.gpus(NODE)) == 1, "the failed pod's slice to go")
+
+
 def test_a_node_that_never_returns_leaks_nothing(lab, mig):
     mig.create("pod", SMALL, **on("mig-1"))
     mig.until_ready("pod")

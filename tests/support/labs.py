@@ -30,6 +30,7 @@ def running_lab(tmp_path_factory, shape):
     for name in (*lab.replicas, "player"):
         log = (lab.processes.logs / f"{name}.log").read_text()
         assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
+    assert "restarted player" not in (lab.processes.logs / "restarter.log").read_text()
 
 
 def namespace(lab, name, labels={}, managed=True):  # noqa: B006

@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 MODEL, GPUS, WHOLE = MODELS["h100-80gb"].model, 8, "7g.80gb"
 MIX = ("1g.10gb", "2g.20gb", "1g.10gb", "3g.40gb", "1g.10gb", "2g.20gb", "1g.10gb", WHOLE)
 AT_ONCE = 32
+NODE_GRACE_SECONDS = 86400  # for these nodes send no heartbeats
 
 
 async def for_each(items: Iterable[_T], work: Callable[[_T], Awaitable[object]]) -> None:

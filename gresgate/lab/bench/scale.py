@@ -129,7 +129,7 @@ class _Site:
 
 
 def measure(nodes: int, rounds: int, rest_seconds: float, say: Callable[[str], object]) -> Report:
-    shape = Shape(0, 0, slurm="none")
+    shape = Shape(0, 0, slurm="none", least_node_grace_seconds=fabric.NODE_GRACE_SECONDS)
     say(f"Starting two control planes, with {nodes} and {nodes // 10} nodes")
     with startup.temporary(shape) as large, startup.temporary(shape) as small:
         return asyncio.run(_measure({large: nodes, small: nodes // 10}, rounds, rest_seconds, say))

@@ -32,7 +32,9 @@ _PLAYED_NODES, _SINGLES, _CALLS_A_POD = 4, 10, 6
 
 def measure(nodes: int, pods: int, rounds: int, longest: float, say: Callable[[str], object]) -> Report:
     say(f"Starting a control plane with {nodes} nodes")
-    with startup.temporary(Shape(0, 0, slurm="none", feature_gates=peer.FEATURE_GATE)) as lab:
+    grace = fabric.NODE_GRACE_SECONDS
+    shape = Shape(0, 0, slurm="none", feature_gates=peer.FEATURE_GATE, least_node_grace_seconds=grace)
+    with startup.temporary(shape) as lab:
         report = asyncio.run(_Race(lab, nodes, pods, longest, say).run(rounds))
     say("Starting pods, with agents at work")
     with startup.temporary(Shape(min(nodes, _PLAYED_NODES), 0, gpus=fabric.GPUS, slurm="none")) as lab:

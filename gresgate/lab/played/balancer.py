@@ -19,11 +19,11 @@ class Balancer:
             for port in random.sample(self._replicas, len(self._replicas)):
                 with suppress(ConnectionRefusedError):
                     from_replica, to_replica = await asyncio.open_connection("127.0.0.1", port)
-                    await asyncio.gather(_copy(from_client, to_replica), _copy(from_replica, to_client))
+                    await asyncio.gather(pipe(from_client, to_replica), pipe(from_replica, to_client))
                     return
 
 
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+async def pipe(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
     with closing(sink), suppress(OSError, RuntimeError):
         while chunk := await source.read(2**16):
             sink.write(chunk)

@@ -39,6 +39,12 @@ class Kubelet:
         self._socket = socket
         self._slices_of = slices_of
         self._changed: dict[str, asyncio.Event] = {}
+        self._killed: set[str] = set()
+
+    def kill_containers(self, pod_uid: str) -> None:
+        if pod_uid in self._changed:
+            self._killed.add(pod_uid)
+            self._changed[pod_uid].set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as players:
@@ -58,7 +64,7 @@ class Kubelet:
         slices: dict[str, str] = {}
         ending: Stage | None = None
         if pod.phase == "Running" and pod.manifest["spec"].get("restartPolicy") == "Never":
-            ending = "failed"  # it ran before the node went down
+            ending = "lost"  # it ran before the node went down
         elif pod.phase in ("Pending", "Running"):
             if pod.phase == "Running":
                 await self._report(pod, "waiting")
@@ -67,7 +73,8 @@ class Kubelet:
             await asyncio.sleep(_UNPREPARE_RETRY_SECONDS)
         if ending:
             await self._report(pod, ending, slices)
-        await self._until_deleted(pod, math.inf)
+        while not self._is_deleted(pod):
+            await self._until_changed(pod, math.inf)
         await self._write(lambda: self._kube.delete(_path(pod), uid=pod.key, grace=0))
         while self._pods.get(pod.key):
             await self._until_changed(pod, math.inf)
@@ -84,10 +91,27 @@ class Kubelet:
                 log.warning("%s does not start: %s", _path(pod), error)
                 await self._until_changed(pod, _PREPARE_RETRY_SECONDS)
                 continue
-            await self._report(pod, "running", slices)
-            if not await self._until_deleted(pod, pod.seconds("run-seconds")):
-                return "succeeded"
+            if ending := await self._until_exited(pod, slices):
+                return ending
             await self._stop(pod)
+        return None
+
+    async def _until_exited(self, pod: PlayedPod, slices: dict[str, str]) -> Stage | None:
+        """None if the pod is deleted first."""
+        clock = asyncio.get_running_loop().time
+        reported = await self._report(pod, "running", slices)
+        end = clock() + pod.seconds("run-seconds")
+        while (latest := self._pods.get(pod.key)) and latest.grace is None:
+            if clock() >= end:
+                return "succeeded"
+            if pod.key in self._killed:
+                self._killed.remove(pod.key)
+                if pod.manifest["spec"].get("restartPolicy") == "Never":
+                    return "failed"
+                reported = await self._report(pod, "running", slices, restarted=True)
+            elif latest.version > reported and pod.gets_ready and not latest.is_shown_ready:
+                reported = await self._report(pod, "running", slices)  # the controller had given the node up
+            await self._until_changed(pod, end - clock())
         return None
 
     async def _stop(self, pod: PlayedPod) -> None:
@@ -135,16 +159,21 @@ class Kubelet:
             call = channel.unary_unary(f"/{protocol.DRA_PLUGIN}/{method}", protocol.Claims.serialize, reply.deserialize)
             return await call(protocol.Claims(claims=claims), timeout=_CALL_SECONDS)
 
-    async def _report(self, pod: PlayedPod, stage: Stage, slices: dict[str, str] | None = None) -> None:
-        patch = {"metadata": {"uid": pod.key}, "status": pod.status(stage, slices or {})}
-        await self._write(lambda: self._kube.patch(_path(pod) + "/status", patch, Json, Patch.STRATEGIC))
+    async def _report(
+        self, pod: PlayedPod, stage: Stage, slices: dict[str, str] | None = None, restarted: bool = False
+    ) -> float:
+        """Returns the pod's version that holds the report."""
+        restarts = (self._pods.get(pod.key) or pod).restarts + restarted
+        patch = {"metadata": {"uid": pod.key}, "status": pod.status(stage, slices or {}, restarts)}
+        written = await self._write(lambda: self._kube.patch(_path(pod) + "/status", patch, Json, Patch.STRATEGIC))
+        return PlayedPod(written).version if written else math.inf
 
-    async def _write(self, request: Callable[[], Any]) -> None:
+    async def _write(self, request: Callable[[], Any]) -> Any:
         while True:
             try:
-                with suppress(NotFound, Conflict, Denied):  # the pod has gone, or another has its name
-                    await request()
-                return
+                return await request()
+            except (NotFound, Conflict, Denied):  # the pod has gone, or another has its name
+                return None
             except KubeError as error:
                 log.warning("%s", error)
                 await asyncio.sleep(1)
@@ -152,13 +181,6 @@ class Kubelet:
     def _is_deleted(self, pod: PlayedPod) -> bool:
         latest = self._pods.get(pod.key)
         return latest is None or latest.grace is not None
-
-    async def _until_deleted(self, pod: PlayedPod, seconds: float) -> bool:
-        clock = asyncio.get_running_loop().time
-        end = clock() + seconds
-        while not self._is_deleted(pod) and clock() < end:
-            await self._until_changed(pod, end - clock())
-        return self._is_deleted(pod)
 
     async def _until_changed(self, pod: PlayedPod, seconds: float) -> None:
         with suppress(TimeoutError):

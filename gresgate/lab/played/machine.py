@@ -14,10 +14,10 @@ from gresgate.core import names
 from gresgate.core.gpu_node import Place
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
-from gresgate.kube.errors import NotFound
+from gresgate.kube.errors import Conflict, NotFound
 from gresgate.lab.api import Api
 from gresgate.lab.plan import NAMESPACE, STATIC_PROFILE, STATIC_SLICES, Plan, PlannedNode
-from gresgate.lab.played import host
+from gresgate.lab.played import heartbeat, host
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.kubelet import Kubelet
 from gresgate.lab.played.models import MODELS
@@ -43,20 +43,19 @@ class Machine:
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def join(self, api: Api) -> None:
-        await self._kube.create(paths.NODES, self._manifest(), Json)
+        with suppress(Conflict):  # the player has been restarted
+            await self._kube.create(paths.NODES, self._manifest(), Json)
         api.write_kubeconfig(self._root / "kubeconfig", api.token_for(NAMESPACE, "gresgate-agent", self._node.name))
         await self.boot()
 
     async def leave(self) -> None:
-        await self._end("kubelet")
-        await self._end("agent")
+        await self._end("heartbeat", "kubelet", "agent")
         with suppress(NotFound):
             await self._kube.send("DELETE", paths.named(paths.NODES, self._node.name))
 
     async def crash(self, noticed: bool = True) -> None:
         """A short outage passes without the node's ever being NotReady."""
-        await self._end("kubelet")
-        await self._end("agent")
+        await self._end("heartbeat", "kubelet", "agent")
         self._hardware.reload_driver(renumber=True)
         self._host = host.boot(self._root)
         if noticed:
@@ -66,14 +65,21 @@ class Machine:
         await self.set_ready(
             True, {"nodeInfo": {"bootID": self._host.boot_id(), "containerRuntimeVersion": host.RUNTIME}}
         )
-        kubelet = Kubelet(self._kube, self._pods, self._node.name, socket_in(self._root), self._slices_of)
-        self._begin("kubelet", kubelet.run())
+        if "kubelet" not in self._tasks:
+            self._kubelet = Kubelet(self._kube, self._pods, self._node.name, socket_in(self._root), self._slices_of)
+            self._begin("kubelet", self._kubelet.run())
         if agent:
             await self.start_agent()
 
     async def set_ready(self, ready: bool, status: Json | None = None) -> None:
+        if ready:
+            grace = self._plan.shape.node_grace_seconds
+            self._begin("heartbeat", heartbeat.beat(self._kube, self._node.name, grace, lambda: self.set_ready(True)))
+        else:
+            await self._end("heartbeat")
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         condition = {"type": "Ready", "status": "True" if ready else "Unknown", "lastTransitionTime": now}
+        condition["lastHeartbeatTime"] = now
         patch = {"status": {"conditions": [condition], **(status or {})}}
         with suppress(NotFound):
             await self._kube.patch(paths.named(paths.NODES, self._node.name) + "/status", patch, Json, Patch.STRATEGIC)
@@ -87,6 +93,17 @@ class Machine:
 
     async def stop_agent(self) -> None:
         await self._end("agent")
+
+    async def kill_containers(self, pod_uid: str) -> None:
+        self._kubelet.kill_containers(pod_uid)
+
+    async def break_gpu(self, gpu: int) -> None:
+        await self.set_gpu(gpu, Mode.LOST.name)
+
+    async def mend_gpus(self) -> None:
+        for gpu in self._hardware.gpus:
+            if gpu.mode is Mode.LOST:
+                gpu.mode = Mode.OFF
 
     async def slices(self) -> list[Json]:
         return [
@@ -148,7 +165,8 @@ class Machine:
             self._tasks[part] = asyncio.create_task(work)
             self._tasks[part].add_done_callback(report)
 
-    async def _end(self, part: str) -> None:
-        if task := self._tasks.pop(part, None):
-            task.cancel()
-            await asyncio.wait([task])
+    async def _end(self, *parts: str) -> None:
+        for part in parts:
+            if task := self._tasks.pop(part, None):
+                task.cancel()
+                await asyncio.wait([task])

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from gresgate.kube.client import Json
 
 PREFIX = "lab.gresgate.io/"
-Stage = Literal["waiting", "running", "succeeded", "failed"]
+Stage = Literal["waiting", "running", "succeeded", "failed", "lost"]
 
 
 class PlayedPod(NamedTuple):
@@ -35,6 +35,18 @@ class PlayedPod(NamedTuple):
         grace: int | None = self.manifest["metadata"].get("deletionGracePeriodSeconds")
         return grace
 
+    @property
+    def is_shown_ready(self) -> bool:
+        return any((c["type"], c["status"]) == ("Ready", "True") for c in self.manifest["status"].get("conditions", ()))
+
+    @property
+    def gets_ready(self) -> bool:
+        return not any(map(self.flag, ("stuck-in-init", "crash-loop", "never-ready")))
+
+    @property
+    def restarts(self) -> int:
+        return max((s["restartCount"] for s in self.manifest["status"].get("containerStatuses", ())), default=0)
+
     def flag(self, name: str) -> bool:
         return self._annotation(name) not in (None, "false")
 
@@ -44,27 +56,28 @@ class PlayedPod(NamedTuple):
         except ValueError:
             return default
 
-    def status(self, stage: Stage, slices: dict[str, str]) -> Json:
+    def status(self, stage: Stage, slices: dict[str, str], restarts: int) -> Json:
         """A container's id names the slices that it sees."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         in_init, crashing = self.flag("stuck-in-init"), self.flag("crash-loop")
-        ready = stage == "running" and not (in_init or crashing or self.flag("never-ready"))
+        ready = stage == "running" and self.gets_ready
         states: dict[Stage, Json] = {
             "waiting": {"waiting": {"reason": "ContainerCreating"}},
             "running": {"running": {"startedAt": now}},
             "succeeded": {"terminated": {"exitCode": 0, "reason": "Completed", "finishedAt": now}},
-            "failed": {"terminated": {"exitCode": 255, "reason": "Unknown", "finishedAt": now}},
+            "failed": {"terminated": {"exitCode": 137, "reason": "Error", "finishedAt": now}},
+            "lost": {"terminated": {"exitCode": 255, "reason": "Unknown", "finishedAt": now}},
         }
         if in_init or crashing:
             states["running"] = {"waiting": {"reason": "PodInitializing" if in_init else "CrashLoopBackOff"}}
-        phases = {"waiting": self.phase, "running": "Pending" if in_init else "Running"}
+        phases = {"waiting": self.phase, "running": "Pending" if in_init else "Running", "lost": "Failed"}
         containers = [
             {
                 "name": c["name"],
                 "image": c["image"],
                 "imageID": "",
                 "ready": ready,
-                "restartCount": 0,
+                "restartCount": restarts,
                 "state": states[stage],
                 "resources": {},  # by which the API server knows that the node can resize a pod
                 "containerID": f"lab://{slices.get(c['name'], 'no-slice')}",
