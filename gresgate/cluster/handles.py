@@ -25,5 +25,6 @@ class SlurmCluster:
         self.api = api
         self.settings = settings
         self.installation = installation
-        self.board = JobBoard(api, snapshot, installation, settings.poll_seconds)
+        users = (tenant.user for tenant in settings.tenants.values())
+        self.board = JobBoard(api, snapshot, installation, settings.poll_seconds, users)
         self.map = SlurmMap(api, snapshot, settings.node_poll_seconds)

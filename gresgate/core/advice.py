@@ -1,5 +1,8 @@
 """What to do about each reason. `gresgate explain` prints it, and the reference lists it."""
 
+import shlex
+
+from gresgate.core.job_spec import JobSpec
 from gresgate.core.reasons import Reason
 
 _WAIT = "Nothing: it goes on by itself."
@@ -19,7 +22,10 @@ ADVICE = {
     Reason.SLURM_UNREACHABLE: "An admin runs `gresgate doctor`. Nothing is admitted or deleted meanwhile.",
     Reason.SLURM_REFUSED: "Correct the Slurm annotations or the resources. It is tried again, less and less often.",
     Reason.NO_SLURM_NODE: "Loosen the pod's selectors, or have an admin check the node names with `gresgate doctor`.",
-    Reason.NO_SLURM_JOB: "Use a namespace that is a Slurm tenant, or wait for a GPU outside Slurm. Then create the pod again.",
+    Reason.NO_SLURM_JOB: (
+        "Use a namespace that is a Slurm tenant, or wait for a GPU outside Slurm. Then create the pod again."
+    ),
+    Reason.JOB_LABEL_REFUSED: "An admin exempts gresgate's service account from the policy that the message names.",
     Reason.INVALID_JOB: "Correct the annotation that the message names, on the pod or on its owner.",
     Reason.GANG_INCOMPLETE: "Create the missing pods, or lower the gang's size. A quota may be keeping them out.",
     Reason.GRANTED_NODE_UNFIT: "Wait: if the node does not clear, the job is given back and submitted away from it.",
@@ -54,3 +60,17 @@ ADVICE = {
     Reason.TERMINATING: "Nothing: what it holds comes back once it has stopped.",
     Reason.REFUSED: "Correct the manifest.",
 }
+
+
+def missing_association(spec: JobSpec) -> str:
+    command = shlex.join(["sacctmgr", "add", "user", spec.user, f"account={spec.settings.account or 'ACCOUNT'}"])
+    return f"If the user and the account are spelt right, a Slurm admin runs: {command}"
+
+
+def missing_qos(spec: JobSpec) -> str:
+    command = shlex.join(["sacctmgr", "modify", "user", spec.user, "set", f"qos+={spec.settings.qos or 'QOS'}"])
+    return f"If the QOS is spelt right, a Slurm admin runs: {command}"
+
+
+def unknown_user(user: str) -> str:
+    return f"Slurm does not know user {user!r}; an admin corrects this namespace's `user` under slurm.tenants"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gresgate.core.inventory import Inventory
 from gresgate.core.jobs import Job
-from gresgate.core.offers import can_take_now
+from gresgate.core.offers import Offer, can_take_now
 from gresgate.core.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm_nodes import NodeMap
@@ -28,6 +28,15 @@ def why_pending(job: Job, now: float) -> Verdict:
         start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
         estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
     return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")
+
+
+def exclusions_for(job: Job, offer: Offer, nodes: NodeMap) -> frozenset[str] | None:
+    """What a pending job should exclude, or None if it does so already.
+
+    A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
+    """
+    excluded = frozenset(nodes.slurm_nodes) - offer.possible | (job.excluded & (offer.possible - offer.preferred))
+    return None if excluded == job.excluded & nodes.slurm_nodes.keys() else excluded
 
 
 def obstacle_to(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> Obstacle | None:

@@ -45,7 +45,7 @@ def seat_for(
     isolation = tenant.isolation if any(item.name == "gpu" for item in gres) else "None"
     return Seat(
         cpus=max(1, settings.cpu_per_task, *(math.ceil(pod.demand.millicpus / 1000) for pod in pods)),
-        mebibytes=max(settings.mem_per_node, *(pod.demand.mebibytes for pod in pods)),
+        mebibytes=max(settings.mem_per_node, *(pod.demand.mebibytes or tenant.default_memory or 0 for pod in pods)),
         gres=gres,
         isolation="Node" if settings.exclusive else isolation,
     )

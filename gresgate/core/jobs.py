@@ -16,6 +16,7 @@ _UNSETTLED = {"CONFIGURING", "POWER_UP_NODE", "STOPPED", "RECONFIG_FAIL"}
 _OTHER_FLAGS = {"COMPLETING", "LAUNCH_FAILED", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"} | {
     *("RESIZING", "REVOKED", "RESV_DEL_HOLD", "SIGNALING", "STAGE_OUT", "UPDATE_DB", "EXPEDITING")
 }
+_NOBODY = 99  # the uid that Slurm 24.11 gives the job of a user whom it cannot resolve
 _KNOWN = {"PENDING", "RUNNING", "SUSPENDED"} | _ENDED | _UNSETTLED | _OTHER_FLAGS
 
 
@@ -69,11 +70,25 @@ class Job(Record, frozen=True):
     start_time: int = 0  # an estimate while it is pending
     end_time: int = 0
     preempted: bool = False  # set at the start of a partition's GraceTime, while the state is still RUNNING
+    uid: int | None = None
+    submit_time: int = 0
+    preemptible: bool = True
+    tag_is_command: bool = False  # as in the jobs that we submit through slurmrestd, but not in a copied comment
 
     @property
     def phase(self) -> Phase:
         phase = phase_of(self.states)
-        return Phase.ENDED if phase is Phase.RUNNING and self.preempted else phase
+        if phase is Phase.RUNNING and self.preempted:
+            return Phase.ENDED
+        return Phase.UNCLEAR if phase is Phase.RUNNING and self.in_prolog else phase
+
+    @property
+    def in_prolog(self) -> bool:
+        return "RUNNING" in self.states and self.reason == "Prolog"
+
+    @property
+    def has_no_user(self) -> bool:
+        return self.uid == _NOBODY
 
     @property
     def state(self) -> str:

@@ -97,6 +97,8 @@ class Pod(Record, frozen=True):
     needs_pool: bool = False
     pool: str = ""  # the name that its workload's pool has, or would have
 
+    exit_code: int = 0  # never 0 for a pod that has failed
+
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
@@ -136,6 +138,7 @@ class Pod(Record, frozen=True):
             brake=meta.labels.get(names.BRAKE, ""),
             needs_pool=needs_pool,
             pool=meta.labels.get(names.POOL, ""),
+            exit_code=(status.exit_code or 1) if status.phase == "Failed" else 0,
         )
 
     @property

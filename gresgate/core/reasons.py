@@ -21,6 +21,7 @@ class Reason(StrEnum):
     SLURM_REFUSED = "SlurmRefused"
     NO_SLURM_NODE = "NoSlurmNode"
     NO_SLURM_JOB = "NoSlurmJob"
+    JOB_LABEL_REFUSED = "JobLabelRefused"
     INVALID_JOB = "InvalidJob"
     GANG_INCOMPLETE = "GangIncomplete"
     GRANTED_NODE_UNFIT = "GrantedNodeUnfit"

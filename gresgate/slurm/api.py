@@ -1,21 +1,21 @@
 """What gresgate needs of Slurm. One contract suite holds every backend to it."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from gresgate.core.advice import missing_association, missing_qos, unknown_user
 from gresgate.core.external_nodes import ExternalNode
 from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job, JobView, Unknown
 from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.slurm import placeholder
 
-# Outliving SIGTERM keeps the GPUs held for KillWait while the pod stops. SIGUSR1 says that the pod has gone already.
-PLACEHOLDER_SCRIPT = """#!/bin/sh
-trap 'ended=1' TERM
-trap 'gone=1' USR1
-until [ "$ended" ] && [ "$gone" ]; do sleep 60 & wait $!; done
-"""
+PLACEHOLDER_SCRIPT = placeholder.SCRIPT
 
-NO_SUCH_JOB, ALREADY_DONE = 2017, 2021
+NO_SUCH_JOB, ALREADY_DONE, INVALID_ACCOUNT, INVALID_QOS, UNKNOWN_USER = 2017, 2021, 2045, 2066, 6010
+PLUGIN_ERROR, NO_TIME_LIMIT = -1, 8000  # with which job_submit plugins refuse
+# Slurm 24.11 keeps the reason of a drain that is over, and it can only be replaced. `sinfo` prints this for none.
+NO_REASON = "none"
 
 
 class SlurmError(Exception):
@@ -27,8 +27,21 @@ class Refused(SlurmError):
 
 
 def is_refusal(error_number: int) -> bool:
-    """slurmctld's own errors, and those of slurmrestd's parser. The others are about reaching it."""
-    return error_number // 1000 in (2, 9)
+    """The errors of slurmctld, of its plugins and of slurmrestd's parser. The others are about reaching it."""
+    return error_number // 1000 in (2, 9) or error_number in (UNKNOWN_USER, PLUGIN_ERROR, NO_TIME_LIMIT)
+
+
+def explain_refusal(error_number: int, words: str, spec: JobSpec) -> str:
+    """Slurm's words for refusing a job, with the cause or the fix where they give neither."""
+    if error_number == INVALID_ACCOUNT:
+        return f"{words}. {missing_association(spec)}"
+    if error_number == INVALID_QOS:
+        return f"{words}. {missing_qos(spec)}"
+    if error_number == UNKNOWN_USER:
+        return f"{words}. {unknown_user(spec.user)}"
+    if error_number == PLUGIN_ERROR:
+        return f"{words}, as from a job_submit plugin. slurmrestd writes the plugin's own message to its log alone"
+    return words
 
 
 class Slurm(Protocol):
@@ -57,6 +70,14 @@ class Slurm(Protocol):
     async def register(self, node: ExternalNode) -> None: ...
 
     async def unregister(self, name: str) -> None: ...
+
+
+@runtime_checkable
+class Finishing(Protocol):
+    """A backend that can end a job as its pod ended. Without this, every job is cancelled."""
+
+    async def finish(self, job: Job, exit_code: int) -> None:
+        """Tells a running job's script to exit, which it does a moment later. `Refused` if the job cannot do that."""
 
 
 async def look_up(slurm: Slurm, job_id: int, user: str | None) -> JobView:

@@ -1,19 +1,63 @@
-"""Slurm's host lists, such as gpu[001-200]."""
+"""Slurm's host lists, such as gpu[001-200].
+
+ClusterShell folds the names as it reads them, which takes seconds for a thousand like x1000c0s1b0n0. So lists are
+expanded here, and it only puts a job's own nodes in order.
+"""
+
+import math
+import re
+from functools import lru_cache
+from itertools import product
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 from gresgate.slurm.api import SlurmError
 
 _MAX_HOSTS = 2**17  # twice what a Slurm cluster can have
+_RANGE = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
+_ITEM = rf"(?:[^\[\],]|\[{_RANGE}(?:,{_RANGE})*+\])++"
+_LIST = re.compile(rf"(?:{_ITEM}(?:,{_ITEM})*+)?")
 
 
 def expand(hosts: str) -> tuple[str, ...]:
-    if not hosts:
-        return ()
+    """The names in a host list, in alphabetical order."""
+    return tuple(sorted(names_in(hosts)))
+
+
+@lru_cache(maxsize=32)  # the jobs of like pods exclude the same nodes, and then share one set
+def names_in(hosts: str) -> frozenset[str]:
+    if not _LIST.fullmatch(hosts):
+        raise SlurmError(f"unreadable host list: {hosts[:100]!r}")
+    names: list[str] = []
+    for item in re.findall(_ITEM, hosts):
+        names += _expand_item(item, _MAX_HOSTS - len(names)) if "[" in item else (item,)
+    return frozenset(names)
+
+
+@lru_cache(maxsize=1024)
+def in_gang_order(hosts: str) -> tuple[str, ...]:
+    """A job's nodes. The pods of a gang store their places in this order, so it may never change."""
+    if len(names := expand(hosts)) < 2:
+        return names
     try:
-        nodes = NodeSet(hosts, resolver=RESOLVER_NOGROUP)
+        return tuple(NodeSet(hosts, resolver=RESOLVER_NOGROUP))
     except NodeSetException as error:
         raise SlurmError(f"unreadable host list: {error}") from None
-    if len(nodes) > _MAX_HOSTS:
-        raise SlurmError(f"a host list names {len(nodes)} nodes")
-    return tuple(nodes)
+
+
+def _expand_item(item: str, most: int) -> list[str]:
+    pieces = re.split(r"[\[\]]", item)  # text and ranges, in turn
+    brackets = [[_numbers(span) for span in piece.split(",")] for piece in pieces[1::2]]
+    if math.prod(sum(len(numbers) for numbers, _ in spans) for spans in brackets) > most:
+        raise SlurmError(f"a host list names more than {_MAX_HOSTS} nodes")
+    choices = [[piece] for piece in pieces]
+    choices[1::2] = [[str(n).zfill(width) for numbers, width in spans for n in numbers] for spans in brackets]
+    return ["".join(parts) for parts in product(*choices)]
+
+
+def _numbers(span: str) -> tuple[range, int]:
+    """The numbers of 008-012, and their width."""
+    first, _, last = span.partition("-")
+    if not (numbers := range(int(first), int(last or first) + 1)):
+        raise SlurmError(f"unreadable host list: the range {span} runs backwards")
+    return numbers, len(first)

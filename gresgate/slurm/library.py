@@ -19,7 +19,7 @@ from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.slurm import library_calls as calls
-from gresgate.slurm.api import Refused, SlurmError
+from gresgate.slurm.api import NO_REASON, Refused, SlurmError
 
 _T = TypeVar("_T")
 _WORKERS = 2
@@ -65,7 +65,7 @@ class LibrarySlurm:
         await self._call(calls.set_state, name, "DRAIN", reason)
 
     async def undrain(self, name: str) -> None:
-        await self._call(calls.set_state, name, "UNDRAIN", None)
+        await self._call(calls.set_state, name, "UNDRAIN", NO_REASON)
 
     async def register(self, node: ExternalNode) -> None:
         raise Refused("Registering a node needs slurmrestd")

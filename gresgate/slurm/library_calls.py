@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
+from gresgate.core.advice import unknown_user
 from gresgate.core.durations import UNLIMITED
 from gresgate.core.job_spec import MCS_LABEL, JobSpec
-from gresgate.core.jobs import Gone, Job, Phase, Tag
+from gresgate.core.jobs import Gone, Job, Tag
 from gresgate.core.slurm_nodes import SlurmNode
-from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, PLACEHOLDER_SCRIPT, Refused, SlurmError, is_refusal
-from gresgate.slurm.hosts import expand
+from gresgate.slurm import placeholder
+from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError, explain_refusal, is_refusal
+from gresgate.slurm.hosts import in_gang_order, names_in
 from gresgate.slurm.wire import slurm_node
 
 _T = TypeVar("_T")
@@ -57,18 +59,35 @@ def job(job_id: int) -> Job | Gone:
         states=(info.state,),
         user=info.user_name if tag else "",
         tag=tag,
-        nodes=expand(info.allocated_nodes) if tag else (),
-        excluded=frozenset(expand(info.excluded_nodes) if tag else ()),
+        nodes=in_gang_order(info.allocated_nodes or "") if tag else (),
+        excluded=names_in((tag and info.excluded_nodes) or ""),
         restarts=info.requeue_count,
         reason=info.state_reason,
         start_time=info.start_time or 0,
         end_time=info.end_time or 0,
         preempted=bool(info.preempt_time),
+        uid=info.user_id,
+        submit_time=info.submit_time or 0,
     )
 
 
 def submit(spec: JobSpec) -> int:
-    settings, seat, account = spec.settings, spec.seat, pwd.getpwnam(spec.user)
+    try:
+        job_id = _submit(spec, pwd.getpwnam(spec.user))
+    except KeyError:
+        raise Refused(unknown_user(spec.user)) from None
+    except _pyslurm().RPCError as error:
+        if is_refusal(error.errno):
+            raise Refused(explain_refusal(error.errno, error.msg, spec)) from None
+        raise
+    if isinstance(made := job(job_id), Job) and made.tag != spec.tag:
+        cancel(made)  # pyslurm cannot set a job's command, so nothing else would say whose job this is
+        raise Refused("a job_submit plugin changes the job's comment; exempt gresgate's jobs, or use slurmrestd")
+    return job_id
+
+
+def _submit(spec: JobSpec, account: pwd.struct_passwd) -> int:
+    settings, seat = spec.settings, spec.seat
     fields = {
         "name": spec.name,
         "comment": str(spec.tag),
@@ -94,7 +113,7 @@ def submit(spec: JobSpec) -> int:
         },
     }
     with tempfile.NamedTemporaryFile("w") as script:
-        script.write(PLACEHOLDER_SCRIPT)
+        script.write(placeholder.SCRIPT)
         script.flush()
         return int(
             _pyslurm().JobSubmitDescription(script=script.name, **{k: v for k, v in fields.items() if v}).submit()
@@ -112,9 +131,9 @@ def exclude(job_id: int, excluded: list[str]) -> None:
 
 def cancel(target: Job) -> None:
     handle = _pyslurm().Job(target.id)
-    if target.phase is Phase.RUNNING:
+    if "RUNNING" in target.states:
         with suppress(_pyslurm().RPCError):
-            handle.send_signal("SIGUSR1", steps="batch")
+            handle.send_signal(placeholder.GONE_SIGNAL, steps="batch")
     try:
         handle.cancel()
     except _pyslurm().RPCError as error:

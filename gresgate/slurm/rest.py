@@ -10,9 +10,9 @@ from gresgate.core.external_nodes import ExternalNode
 from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Gone, Job, Phase
 from gresgate.core.slurm_nodes import SlurmNode
-from gresgate.slurm import wire
-from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError
-from gresgate.slurm.transport import VERSIONS, Refusal, Transport
+from gresgate.slurm import placeholder, wire
+from gresgate.slurm.api import ALREADY_DONE, NO_REASON, NO_SUCH_JOB, Refused, SlurmError, explain_refusal
+from gresgate.slurm.transport import VERSIONS, NotServed, Refusal, Transport
 
 _FIRST_WITH_EXTERNAL_JOBS, _FIRST_WITH_NEW_NODES = 43, 44
 
@@ -33,38 +33,42 @@ class RestSlurm:
         return self.transport.version
 
     async def states(self) -> dict[int, tuple[str, ...]]:
-        return (await self.transport.call("states", "GET", "jobs/state/", wire.States)).by_id()
+        try:
+            return (await self.transport.call("states", "GET", "jobs/state/", wire.States)).by_id()
+        except NotServed:
+            raise SlurmError("slurmrestd does not serve jobs/state, which came with Slurm 23.11.5") from None
 
     async def job(self, job_id: int, user: str | None = None) -> Job | Gone:
-        try:
-            reply = await self.transport.call("job", "GET", f"job/{job_id}", wire.Jobs, user=user)
-        except Refusal as refusal:
-            if refusal.number == NO_SUCH_JOB:
-                return Gone()
-            raise
-        for info in reply.jobs:
-            if info.job_id == job_id:
-                return info.to_job()
-        raise SlurmError(f"Slurm's reply for job {job_id} does not hold that job")
+        """Asks as the token's user, whom Slurm's rate limit spares. Only a job that is not found is asked for again."""
+        info = await self._describe(job_id, None) or (await self._describe(job_id, user) if user else None)
+        return info.to_job() if info else Gone()
 
     async def submit(self, spec: JobSpec) -> int:
         if spec.external:
             await self._require(_FIRST_WITH_EXTERNAL_JOBS, "A job on external nodes")
-        return (
-            await self.transport.call("submit", "POST", "job/submit", wire.Submitted, wire.submission(spec), spec.user)
-        ).job_id
+        body = wire.submission(spec)
+        try:
+            job_id = (await self.transport.call("submit", "POST", "job/submit", wire.Submitted, body, spec.user)).job_id
+        except Refusal as refusal:
+            raise Refused(explain_refusal(refusal.number, str(refusal), spec)) from None
+        if spec.settings.priority:
+            await self._set_priority(job_id, spec.settings.priority)
+        return job_id
 
     async def exclude(self, job: Job, nodes: Collection[str]) -> None:
-        await self.transport.call(
-            "exclude", "POST", f"job/{job.id}", wire.Reply, {"excluded_nodes": sorted(nodes) or ""}, job.user
-        )
+        body = {"excluded_nodes": sorted(nodes) or ""}
+        await self.transport.call("exclude", "POST", f"job/{job.id}", wire.Reply, body, job.user)
+
+    async def finish(self, job: Job, exit_code: int) -> None:
+        if not job.tag_is_command or job.phase is not Phase.RUNNING:  # the scripts of older jobs die of these signals
+            raise Refused(f"Slurm job {job.id} runs no script that takes an exit code")
+        for signal in placeholder.exit_signals(exit_code):
+            await self._signal(job, signal)
 
     async def cancel(self, job: Job) -> None:
-        if job.phase is Phase.RUNNING:
+        if "RUNNING" in job.states:
             with suppress(Refused):  # an external job has no script to tell
-                await self.transport.call(
-                    "signal", "DELETE", f"job/{job.id}?signal=SIGUSR1&flags=BATCH_JOB", wire.Reply, user=job.user
-                )
+                await self._signal(job, placeholder.GONE_SIGNAL)
         try:
             await self.transport.call("cancel", "DELETE", f"job/{job.id}", wire.Reply, user=job.user)
         except Refusal as refusal:
@@ -91,7 +95,9 @@ class RestSlurm:
         await self.transport.call("drain", "POST", _node_path(name), wire.Reply, {"state": ["DRAIN"], "reason": reason})
 
     async def undrain(self, name: str) -> None:
-        await self.transport.call("undrain", "POST", _node_path(name), wire.Reply, {"state": ["UNDRAIN"]})
+        await self.transport.call(
+            "undrain", "POST", _node_path(name), wire.Reply, {"state": ["UNDRAIN"], "reason": NO_REASON}
+        )
 
     async def register(self, node: ExternalNode) -> None:
         await self._require(_FIRST_WITH_NEW_NODES, "Registering a node")
@@ -99,6 +105,33 @@ class RestSlurm:
 
     async def unregister(self, name: str) -> None:
         await self.transport.call("unregister", "DELETE", _node_path(name), wire.Reply)
+
+    async def _describe(self, job_id: int, user: str | None) -> wire.JobInfo | None:
+        try:
+            reply = await self.transport.call("job", "GET", f"job/{job_id}", wire.Jobs, user=user)
+        except Refusal as refusal:
+            if refusal.number == NO_SUCH_JOB:
+                return None
+            raise
+        for info in reply.jobs:
+            if info.job_id == job_id:
+                return info
+        raise SlurmError(f"Slurm's reply for job {job_id} does not hold that job")
+
+    async def _set_priority(self, job_id: int, priority: int) -> None:
+        """Sets it as the token's user, for Slurm silently drops a priority that an ordinary user submits."""
+        info = await self._describe(job_id, None)
+        if info and info.priority.number:  # a job that the site's plugin holds has none, and one would release it
+            try:
+                await self.transport.call(
+                    "priority", "POST", f"job/{job_id}", wire.Reply, wire.priority_update(priority)
+                )
+            except Refusal as refusal:
+                raise Refused(f"{refusal}; to set a priority, gresgate's token must be SlurmUser's") from None
+
+    async def _signal(self, job: Job, signal: int | str) -> None:
+        """As the token's user, for the rate limit would count several calls against each pod that ends."""
+        await self.transport.call("signal", "DELETE", f"job/{job.id}?signal={signal}&flags=BATCH_JOB", wire.Reply)
 
     async def _require(self, version: int, feature: str) -> None:
         if (served := await self.transport.negotiate()) < version:

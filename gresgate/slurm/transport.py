@@ -92,7 +92,7 @@ class Transport:
                 return version
         raise SlurmError(f"{self._settings.url} serves no Slurm API of v0.0.40 or later")
 
-    async def _send(self, method: str, path: str, body: object, user: str | None) -> bytearray:
+    async def _send(self, method: str, path: str, body: object, user: str | None) -> str:
         """Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
         headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), **_PLAIN_JSON}
         if user:
@@ -112,16 +112,17 @@ class Transport:
             raise SlurmError(f"slurmrestd did not answer within {self._settings.timeout_seconds:g} s") from None
         except (httpx.HTTPError, OSError) as error:
             raise SlurmError(f"cannot reach slurmrestd: {str(error) or 'the connection broke'}") from None
-        _check(response.status_code, content)
-        return content
+        text = content.decode(errors="replace")  # Slurm passes on whatever bytes people put in comments and reasons
+        _check(response.status_code, text)
+        return text
 
 
-def _check(status: int, content: bytearray) -> None:
+def _check(status: int, content: str) -> None:
     if status in (401, 511):
         raise SlurmError("Slurm rejects the token: it has expired, or may not act for this user")
     try:
         problems = list(msgspec.json.decode(content, type=wire.Reply).problems())
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
+    except (msgspec.DecodeError, RecursionError):
         problems = None
     for problem in problems or ():
         if is_refusal(problem.error_number):

@@ -15,7 +15,7 @@ from gresgate.core.job_spec import MCS_LABEL, JobSpec
 from gresgate.core.jobs import Job, Tag
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.slurm.api import PLACEHOLDER_SCRIPT
-from gresgate.slurm.hosts import expand
+from gresgate.slurm.hosts import in_gang_order, names_in
 
 _SHARED = {"User": ["user"], "MCS": ["mcs"], "Node": ["none"]}
 
@@ -73,27 +73,37 @@ class JobInfo(Struct):
     comment: str
     nodes: str
     restart_cnt: int
-    user_name: str = ""
+    command: str = ""
+    user_id: int | None = None
+    user_name: str = ""  # by slurmrestd's host, which may not know the user, or may add a realm
     excluded_nodes: str = ""
     state_reason: str = ""
+    priority: Number = field(default_factory=Number)
+    submit_time: Number = field(default_factory=Number)
+    preemptable_time: Number | None = None
     start_time: Number = field(default_factory=Number)
     end_time: Number = field(default_factory=Number)
     preempt_time: Number = field(default_factory=Number)
 
     def to_job(self) -> Job:
-        tag = Tag.read(self.comment)
+        command = Tag.read(self.command)
+        tag = command or Tag.read(self.comment)
         return Job(
             id=self.job_id,
             states=self.job_state,
             user=self.user_name,
             tag=tag,
-            nodes=expand(self.nodes) if tag else (),
-            excluded=frozenset(expand(self.excluded_nodes) if tag else ()),
+            nodes=in_gang_order(self.nodes) if tag else (),
+            excluded=names_in(self.excluded_nodes if tag else ""),
             restarts=self.restart_cnt,
             reason=self.state_reason,
             start_time=self.start_time.number,
             end_time=self.end_time.number,
             preempted=bool(self.preempt_time.number),
+            uid=self.user_id,
+            submit_time=self.submit_time.number,
+            preemptible=self.preemptable_time is None or bool(self.preemptable_time.number),
+            tag_is_command=command is not None,
         )
 
 
@@ -133,6 +143,7 @@ def submission(spec: JobSpec) -> dict[str, Any]:
     job = {
         "name": spec.name,
         "comment": str(spec.tag),
+        "argv": [str(spec.tag)],  # shown as the job's command, which no job_submit.lua and no update can change
         "current_working_directory": "/",
         "environment": ["PATH=/usr/bin:/bin"],
         "minimum_nodes": spec.nodes,
@@ -145,7 +156,6 @@ def submission(spec: JobSpec) -> dict[str, Any]:
         "mcs_label": MCS_LABEL if seat.isolation == "MCS" else "",
         "excluded_nodes": sorted(spec.excluded),
         "time_limit": _number(settings.timelimit),
-        "priority": _number(settings.priority),
         "account": settings.account,
         "partition": settings.partition,
         "qos": settings.qos,
@@ -156,6 +166,10 @@ def submission(spec: JobSpec) -> dict[str, Any]:
     }
     batch = {"script": PLACEHOLDER_SCRIPT, "standard_output": "/dev/null"}
     return {"job": {k: v for k, v in job.items() if v} | ({"flags": ["EXTERNAL_JOB"]} if spec.external else batch)}
+
+
+def priority_update(priority: int) -> dict[str, Any]:
+    return {"priority": _number(priority)}
 
 
 def node_line(node: ExternalNode) -> str:

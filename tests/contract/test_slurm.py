@@ -19,12 +19,14 @@ from gresgate.lab.lab import Lab
 from gresgate.lab.plan import SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.ports import is_listening
 from gresgate.lab.slurm.inventory import token
+from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from gresgate.lab.slurm.sim_server import SimSlurm
 from gresgate.lab.startup import lay_out
 from gresgate.slurm.api import Refused, SlurmError
 from gresgate.slurm.library import LibrarySlurm
 from gresgate.slurm.rest import RestSlurm
+from tests.support.slurm import placeholder_sleeps
 from tests.support.tiers import require
 
 NODES = Shape(mig_nodes=0, slurm_nodes=2, slurm_mig_nodes=1, slurm_static_nodes=1, gpus=2)
@@ -36,7 +38,8 @@ CASES = {
     "trixie": (REAL, None),
     "forky": (replace(REAL, slurm_suite="forky"), None),
     "forky-external": (replace(REAL, slurm_suite="forky", slurm_external=True), None),
-} | ({"pyslurm": (REAL, None)} if importlib.util.find_spec("pyslurm") else {})
+    "pyslurm": (REAL, None),
+}
 TAG = Tag("contract", PodRef("team", "pod-$(reboot);'\"", "uid-1"))
 GPU = Seat(gres=(Gres("gpu", "h100", 2),))
 NOT_HPC_0 = frozenset({"hpc-1", "hpc-mig-0", "hpc-static-0"})
@@ -50,6 +53,8 @@ def case(request):
 @pytest.fixture(scope="module")
 def lab(case, tmp_path_factory):
     shape, _ = CASES[case]
+    if case == "pyslurm" and importlib.util.find_spec("pyslurm") is None:
+        pytest.skip("pyslurm is not installed; it must be built against the lab's Slurm")
     if shape.slurm == "real":
         require("real Slurm", why_no_real_slurm())
     lab = Lab(lay_out(tmp_path_factory.mktemp("slurm"), shape))
@@ -125,6 +130,15 @@ async def in_phase(slurm, job_id, phase):
 
 async def running(slurm, spec, **changes):
     return await in_phase(slurm, await slurm.submit(replace(spec, **changes)), Phase.RUNNING)
+
+
+async def described(lab, job_id):
+    return await asyncio.to_thread(Operator(lab.plan).job, job_id)
+
+
+def is_trapping(lab, case, job):
+    """A job is RUNNING a moment before its script is."""
+    return case == "sim" or placeholder_sleeps(lab, job.id)
 
 
 async def test_a_job_runs_as_the_tenant_and_keeps_its_tag_as_text(slurm, spec):
@@ -211,6 +225,25 @@ async def test_an_unknown_job_is_gone_and_an_ended_one_can_be_cancelled_again(sl
     assert (await slurm.job(job.id)).phase is Phase.ENDED
 
 
+@pytest.mark.parametrize(("exit_code", "state"), [(0, "COMPLETED"), (137, "FAILED")])
+async def test_a_job_ends_with_the_exit_code_that_it_is_told(slurm, lab, case, spec, exit_code, state):
+    job = await running(slurm, spec)
+    async with rest(lab, case) as client:
+        if spec.external or case == "pyslurm":
+            with pytest.raises(Refused):
+                await client.finish(await client.job(job.id), exit_code)
+            return
+        await until(lambda: asyncio.to_thread(is_trapping, lab, case, job))
+        await client.finish(job, exit_code)
+    assert (await in_phase(slurm, job.id, Phase.ENDED)).states[0] == state
+    assert (await described(lab, job.id))["exit_code"]["return_code"]["number"] == exit_code
+
+
+async def test_an_ordinary_users_job_gets_its_priority(slurm, lab, spec):
+    job = await running(slurm, spec, settings=JobSettings(priority=77))
+    assert (await described(lab, job.id))["priority"]["number"] == 77
+
+
 async def test_nodes_are_listed_drained_and_undrained(slurm, lab):
     nodes = await slurm.nodes()
     assert {name: node.gres[0] for name, node in nodes.items() if name in ("hpc-0", "hpc-mig-0")} == {
@@ -223,6 +256,7 @@ async def test_nodes_are_listed_drained_and_undrained(slurm, lab):
     await slurm.undrain("hpc-0")
     back = await slurm.node("hpc-0")
     assert [(n.drained, n.reason) for n in (drained, back)] == [(True, "gresgate/contract: test"), (False, "")]
+    assert (await asyncio.to_thread(Operator(lab.plan).node, "hpc-0"))["reason"] in ("", "none")
     with pytest.raises(SlurmError):
         await slurm.node("nowhere")
 

@@ -150,8 +150,8 @@ def test_a_job_runs_until_its_terminating_pod_has_gone_and_a_cancel_cuts_the_gra
     hpc.until_gone("pod")
 
 
-def test_a_finished_pod_gives_its_job_back_and_stays(lab, hpc, slurm):
-    until_state(slurm, bound(hpc, "pod", annotations={"lab.gresgate.io/run-seconds": "0.3"}), "CANCELLED")
+def test_a_pod_that_succeeded_completes_its_job_and_stays(lab, hpc, slurm):
+    until_state(slurm, bound(hpc, "pod", annotations={"lab.gresgate.io/run-seconds": "0.3"}), "COMPLETED")
     let_slurm_be_polled(lab, 2)
     assert is_untouched(hpc, "pod")
 

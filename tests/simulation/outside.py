@@ -1,6 +1,6 @@
 """Slurm and the cloud, behind the production interfaces, over the state that the lab's stand-ins keep."""
 
-from gresgate.core.jobs import Gone, Job, Tag
+from gresgate.core.jobs import Gone, Job, Phase, Tag
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation
 from gresgate.core.slurm_nodes import SlurmNode
 from gresgate.lab.cloud.state import ZONE, GkeError
@@ -40,7 +40,8 @@ class SlurmClient:
             if (job := self._cluster.jobs.get(job_id)) is None:
                 return Gone()
             states, excluded = self._cluster.states_of(job), frozenset(job.excluded)
-            return Job(job.id, states, job.user, Tag.read(job.comment), tuple(job.nodes), excluded, job.restarts)
+            known = job.id, states, job.user, Tag.read(job.comment), tuple(job.nodes), excluded, job.restarts
+            return Job(*known, submit_time=int(job.submitted))
 
         return await self._call(describe)
 
@@ -53,14 +54,22 @@ class SlurmClient:
     async def exclude(self, job, nodes):
         await self._call(lambda: setattr(self._cluster.job(job.id), "excluded", set(nodes)), writes=True)
 
+    async def finish(self, job, exit_code):
+        if job.phase is not Phase.RUNNING:
+            raise Refused("it runs no script")
+        await self._end(job, "FAILED" if exit_code else "COMPLETED")
+
     async def cancel(self, job):
-        def cancel():
+        await self._end(job, "CANCELLED")
+
+    async def _end(self, job, state):
+        def end():
             if (live := self._cluster.jobs.get(job.id)) and not live.over:
                 self._world.promises.on_cancel(live)
                 live.told_to_leave = True
-                self._cluster.end(live, "CANCELLED")
+                self._cluster.end(live, state)
 
-        await self._call(cancel, writes=True)
+        await self._call(end, writes=True)
 
     def _node(self, name):
         node = self._cluster.nodes[name]

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from gresgate.core.gres import Gres
 from gresgate.lab.plan import KILL_WAIT_SECONDS
 from gresgate.lab.slurm.inventory import CPUS, MEBIBYTES, PARTITIONS
+from gresgate.slurm.placeholder import exit_signals
 
 _MIN_JOB_AGE = 300
+_EXIT_CODES = {frozenset(exit_signals(code)): code for code in range(256)}
 
 
 class Rejected(Exception):
@@ -42,8 +44,11 @@ class SimJob:
     shared: str = ""
     minutes: int = 0
     excluded: set[str] = field(default_factory=set)
+    command: str = ""
 
     id: int = 0
+    submitted: float = 0
+    priority: int = 1  # 0 holds it
     state: str = "PENDING"
     nodes: list[str] = field(default_factory=list)
     restarts: int = 0
@@ -51,6 +56,9 @@ class SimJob:
     ends: float = 0
     held_until: float = 0
     told_to_leave: bool = False
+    signals: set[int] = field(default_factory=set)
+    exit_code: int = 0
+    preempted: float = 0
 
     @property
     def needs(self) -> Counter[str]:
@@ -84,6 +92,7 @@ class SimCluster:
         if sum(map(job.suits, self.nodes.values())) < job.seats:
             raise Rejected(2014, "Requested node configuration is not available")
         job.id = self._last_id = self._last_id + 1
+        job.submitted = self._now()
         self.jobs[job.id] = job
         return job.id
 
@@ -100,6 +109,13 @@ class SimCluster:
         if job.state in ("RUNNING", "SUSPENDED") and not job.told_to_leave:
             job.held_until = self._now() + KILL_WAIT_SECONDS
         job.state, job.ends = state, self._now()
+
+    def signal(self, job: SimJob, number: int) -> None:
+        """Does what the placeholder's script does with the digits of an exit code."""
+        job.signals.add(number)
+        if (exit_code := _EXIT_CODES.get(frozenset(job.signals))) is not None:
+            job.told_to_leave, job.exit_code = True, exit_code
+            self.end(job, "FAILED" if exit_code else "COMPLETED")
 
     def is_completing(self, job: SimJob) -> bool:
         return self._now() < job.held_until
@@ -122,12 +138,12 @@ class SimCluster:
         for job in list(self.jobs.values()):
             if job.state == "RUNNING" and job.ends and now > job.ends:
                 self.end(job, "TIMEOUT")
-            elif job.state in ("CANCELLED", "TIMEOUT") and now > job.ends + _MIN_JOB_AGE:
+            elif job.over and job.ends and now > job.ends + _MIN_JOB_AGE:
                 del self.jobs[job.id]
         holders, blocked = self.holders(), set()
         for job in self.jobs.values():
             kind = (job.user, job.seats, job.cpus, job.mebibytes, job.gres, job.shared, frozenset(job.excluded))
-            if job.state == "PENDING" and kind not in blocked and not self._start(job, holders):
+            if job.state == "PENDING" and job.priority and kind not in blocked and not self._start(job, holders):
                 blocked.add(kind)
 
     def _start(self, job: SimJob, holders: dict[str, list[SimJob]]) -> bool:

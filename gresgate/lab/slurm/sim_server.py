@@ -1,6 +1,7 @@
 """A stand-in for slurmrestd v0.0.42, with the faults that a real one cannot be made to show."""
 
 import asyncio
+import pwd
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -145,6 +146,8 @@ class SimSlurm:
             user=user,
             name=asked.get("name", ""),
             comment=asked.get("comment", ""),
+            command=asked.get("argv", [""])[0],
+            priority=0 if asked.get("hold") else 1,
             partition=asked.get("partition", "k8s"),
             seats=asked.get("minimum_nodes", 1),
             cpus=asked.get("cpus_per_task", 1),
@@ -162,9 +165,14 @@ class SimSlurm:
             "job_id": job.id,
             "name": job.name,
             "job_state": self._cluster.states_of(job),
-            "user_name": job.user,
+            **_owner(job.user),
             "comment": job.comment,
+            "command": job.command,
             "partition": job.partition,
+            "priority": {"number": job.priority},
+            "exit_code": {"return_code": {"number": job.exit_code}},
+            "submit_time": {"number": int(job.submitted)},
+            "preempt_time": {"number": int(job.preempted)},
             "nodes": ",".join(job.nodes),
             "excluded_nodes": ",".join(sorted(job.excluded)),
             "restart_cnt": job.restarts,
@@ -175,9 +183,10 @@ class SimSlurm:
         return {"jobs": [described]}
 
     async def _update(self, request: web.Request, _user: str) -> Json:
-        excluded = set((await request.json())["excluded_nodes"])
+        asked, job = await request.json(), self._cluster.job(int(request.match_info["id"]))
+        excluded = set(asked.get("excluded_nodes", job.excluded))
         self._cluster.check_names(excluded)
-        self._cluster.job(int(request.match_info["id"])).excluded = excluded
+        job.excluded, job.priority = excluded, asked.get("priority", {}).get("number", job.priority)
         return {}
 
     async def _kill(self, request: web.Request, user: str) -> Json:
@@ -189,12 +198,15 @@ class SimSlurm:
             return {"status": [{"error": {"code": 2002, "message": "Access/permission denied"}}]}
         if request.query.get("signal") == "SIGUSR1":
             job.told_to_leave = True
+        elif "signal" in request.query:
+            self._cluster.signal(job, int(request.query["signal"]))
         else:
             self._cluster.end(job, "CANCELLED")
         return {"status": []}
 
     async def _partitions(self, _request: web.Request, _user: str) -> Json:
-        return {"partitions": [{"name": name} for name in PARTITIONS]}
+        alike = {"nodes": {"configured": ",".join(self._cluster.nodes)}, "partition": {"state": ["UP"]}}
+        return {"partitions": [{"name": name, **alike} for name in PARTITIONS]}
 
     async def _nodes(self, request: web.Request, _user: str) -> Json:
         names = {request.match_info["name"]} if "name" in request.match_info else set(self._cluster.nodes)
@@ -207,6 +219,13 @@ class SimSlurm:
         self._cluster.check_names({name})
         self._cluster.nodes[name].reason = asked["reason"] if "DRAIN" in asked["state"] else ""
         return {}
+
+
+def _owner(user: str) -> Json:
+    try:
+        return {"user_id": pwd.getpwnam(user).pw_uid, "user_name": user}
+    except KeyError:
+        return {"user_id": 99, "user_name": ""}
 
 
 def _describe(node: SimNode, busy: bool) -> Json:

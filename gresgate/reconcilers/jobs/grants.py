@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work
 from gresgate.core import names
+from gresgate.core.advice import unknown_user
 from gresgate.core.errors import Paused
-from gresgate.core.grants import obstacle_to, why_pending
+from gresgate.core.grants import exclusions_for, obstacle_to, why_pending
 from gresgate.core.inventory import Inventory
 from gresgate.core.jobs import Job, Phase, Unknown
 from gresgate.core.offers import offer_for
@@ -48,6 +51,8 @@ class Grants:
             await self._give_back(
                 lost, f"Slurm job {job_id} is {job.state if ours and isinstance(job, Job) else 'gone'}"
             )
+        elif isinstance(job, Job) and job.has_no_user and (ticket := waiting[0].ticket):
+            await self._give_back(waiting, unknown_user(ticket.user), reason=Reason.SLURM_REFUSED)
         elif isinstance(job, Unknown):
             await self._show(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
         elif isinstance(job, Job) and nodes is None:
@@ -66,17 +71,17 @@ class Grants:
         if "PENDING" not in job.states or (ticket := waiting[0].ticket) is None:
             return
         offer = offer_for(waiting, ticket.seats, ticket.shape.has_untyped_gpus, nodes, self._inventory)
-        # A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
-        excluded = (nodes.slurm_nodes.keys() - offer.possible) | (job.excluded & (offer.possible - offer.preferred))
-        if excluded != job.excluded and len(offer.possible) >= ticket.seats:
-            fresh = await self._slurm.board.read(job.id)
-            if (
-                isinstance(fresh, Job)
-                and fresh.tag == job.tag
-                and "PENDING" in fresh.states
-                and fresh.excluded != excluded
-            ):
-                await self._slurm.api.exclude(fresh, excluded)
+        if len(offer.possible) < ticket.seats or exclusions_for(job, offer, nodes) is None:
+            return
+        fresh = await self._slurm.board.read(job.id)
+        if not isinstance(fresh, Job) or fresh.tag != job.tag or "PENDING" not in fresh.states:
+            return
+        if (excluded := exclusions_for(fresh, offer, nodes)) is None:
+            return
+        if deleted := fresh.excluded - nodes.slurm_nodes.keys():  # Slurm refuses every update of such a job
+            await self._give_back(waiting, f"Slurm job {job.id} excludes node {min(deleted)}, which has been deleted")
+        else:
+            await self._slurm.api.exclude(replace(fresh, user=ticket.user), excluded)
 
     async def _grant(self, job: Job, members: Sequence[Pod], nodes: NodeMap) -> float | None:
         now, waiting = self._cluster.snapshot.now(), [pod for pod in members if pod.awaits_node]
@@ -112,13 +117,15 @@ class Grants:
             if pod.node and (live := await self._cluster.pods.read(pod.ref)) and not live.finished:
                 await self._cluster.pods.evict(live, verdict, max(live.grace, 1))
 
-    async def _give_back(self, pods: Sequence[Pod], why: str, avoid: Sequence[str] = ()) -> None:
+    async def _give_back(
+        self, pods: Sequence[Pod], why: str, avoid: Sequence[str] = (), reason: Reason = Reason.JOB_GIVEN_BACK
+    ) -> None:
         """A job that no pod names is cancelled by `Leaks`."""
         now = self._cluster.snapshot.now()
         for pod in pods:
             notes = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
             pod = await self._cluster.pods.mark(pod, {names.JOB: None}, notes)
-            await self._cluster.pods.show(pod, Verdict(Reason.JOB_GIVEN_BACK, f"{why}; the pod will get a new job"))
+            await self._cluster.pods.show(pod, Verdict(reason, f"{why}; the pod will get a new job"))
 
     async def _show(self, pods: Sequence[Pod], verdict: Verdict) -> None:
         for pod in pods:

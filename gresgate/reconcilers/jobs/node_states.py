@@ -91,6 +91,9 @@ class NodeStates:
                 return Step.DRAIN
             return None if node.busy else Step.UNREGISTER
         peer = nodes.nodes.get(node.name)
-        if peer and peer.cordoned and self._slurm.settings.drain_cordoned and not self._snapshot.switches.uninstall:
-            return None if node.drained else Step.DRAIN
+        if self._slurm.settings.drain_cordoned and not self._snapshot.switches.uninstall:
+            if peer is None:
+                return None  # a Node that was deleted while cordoned is likely under repair
+            if peer.cordoned:
+                return None if node.drained else Step.DRAIN
         return Step.UNDRAIN if node.drained and node.reason else None

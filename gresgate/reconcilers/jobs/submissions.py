@@ -97,7 +97,7 @@ class Submissions:
         now = self._cluster.snapshot.now()
         if now >= party.not_before:
             party.verdict = await self._try(key, party)
-            if party.verdict and party.verdict.reason is Reason.SLURM_REFUSED:
+            if party.verdict and party.verdict.reason in (Reason.SLURM_REFUSED, Reason.JOB_LABEL_REFUSED):
                 party.refusals += 1
                 party.not_before = now + min(_LONGEST_PAUSE, 2.0 ** min(party.refusals, 16))
             elif party.verdict and party.verdict.reason is Reason.SLURM_UNREACHABLE:

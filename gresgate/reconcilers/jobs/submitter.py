@@ -3,8 +3,10 @@
 If that write fails, or the process dies before it, the job is nobody's and `Leaks` cancels it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+import msgspec
 from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
@@ -17,6 +19,9 @@ from gresgate.core.pod import Pod, Ticket
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.seats import Seat
 from gresgate.core.slurm_nodes import NodeMap
+from gresgate.kube import paths
+from gresgate.kube.client import Patch
+from gresgate.kube.errors import BadRequest, Denied
 from gresgate.reconcilers.jobs.workloads import Workload
 from gresgate.slurm.api import Refused, SlurmError
 
@@ -32,6 +37,7 @@ class Submitter:
         self._cluster = cluster
         self._slurm = slurm
         self._inventory = inventory
+        self._refusing: set[str] = set()  # namespaces in which a policy has refused a job label
 
     def nodes(self) -> NodeMap:
         if self._slurm.board.trouble or self._slurm.map.current is None:
@@ -53,16 +59,36 @@ class Submitter:
         everywhere = frozenset(nodes.slurm_nodes)
         tag = Tag(self._slurm.installation, owner.ref, bool(gang))
         spec = JobSpec(tag, workload.tenant.user, workload.settings, seat, len(pods), external=offer.external)
+        ticket = Ticket(owner.key, spec.user, gang, 0, len(pods), seat)
+        if owner.ref.namespace in self._refusing or (owner.shown and owner.shown[0] == Reason.JOB_LABEL_REFUSED):
+            await self._try_label(owner, ticket)
         self._slurm.board.submitting.add(owner.key)
         try:
             job_id = await self._first_accepted(spec, everywhere - offer.preferred, everywhere - offer.possible)
-            await self.seat(owner, job_id, Ticket(owner.key, spec.user, gang, 0, len(pods), seat))
+            await self.seat(owner, job_id, ticket)
         finally:
             self._slurm.board.submitting.discard(owner.key)
 
     async def seat(self, pod: Pod, job_id: int, ticket: Ticket) -> None:
-        await self._cluster.pods.mark(pod, {names.JOB: str(job_id)}, {names.TICKET: ticket})
+        with self._noting_refusal(pod):
+            await self._cluster.pods.mark(pod, {names.JOB: str(job_id)}, {names.TICKET: ticket})
         await self._cluster.pods.tell(pod, Verdict(Reason.JOB_SUBMITTED, f"Slurm job {job_id} stands for the pod"))
+
+    async def _try_label(self, pod: Pod, ticket: Ticket) -> None:
+        """A dry run of the label write, so that no job is submitted only to be cancelled."""
+        metadata = {"labels": {names.JOB: "1"}, "annotations": {names.TICKET: msgspec.json.encode(ticket).decode()}}
+        with self._noting_refusal(pod):
+            await self._cluster.kube.send(
+                "PATCH", paths.pod(pod.ref), {"metadata": metadata}, {"dryRun": "All"}, Patch.MERGE
+            )
+
+    @contextmanager
+    def _noting_refusal(self, pod: Pod) -> Iterator[None]:
+        try:
+            yield
+        except (Denied, BadRequest) as error:
+            self._refusing.add(pod.ref.namespace)
+            raise NotSubmitted(Reason.JOB_LABEL_REFUSED, f"The label {names.JOB} cannot be written: {error}") from None
 
     async def _first_accepted(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
         """The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest."""
