@@ -88,6 +88,7 @@ class SlurmSettings(Section):
     mig_gres: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")] = "mig"
     drain_cordoned: bool = True
     taint_nodes: bool = False
+    exempt_namespaces: tuple[str, ...] = ("kube-system",)
     register_nodes: bool = False
     tenants: dict[str, Tenant] = {}
 

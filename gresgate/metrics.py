@@ -1,4 +1,4 @@
-"""Every Prometheus metric. Labels come from fixed lists, so their number is bounded."""
+"""Every Prometheus metric. Labels come from fixed lists or are capped, so their number is bounded."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -13,6 +13,11 @@ GATE_SECONDS = Histogram(
 )
 WAITING_PODS = Gauge("gresgate_waiting_pods", "Pods that wait, by reason and largest profile", ["reason", "profile"])
 OLDEST_WAIT = Gauge("gresgate_oldest_wait_seconds", "The age of the oldest pod that waits", ["reason"])
+JOBLESS_PODS = Gauge(
+    "gresgate_pod_without_job",
+    "1 for each GPU pod that is on one of Slurm's nodes without a job",
+    ["pod_namespace", "pod_name", "node"],
+)
 FRAGMENTATION = Gauge("gresgate_fragmentation_ratio", "The share of free slots that lie on GPUs in partial use")
 CLOSED_NODES = Gauge("gresgate_closed_nodes", "Carved nodes that can take no pod")
 CLOUD_POOLS = Gauge("gresgate_cloud_pools", "NodePoolClaims, by phase", ["phase"])

@@ -58,10 +58,11 @@ async def serve(settings: Settings, identity: str) -> None:
         loops = Supervisor(snapshot, chooser, keeper, lease, journal)
 
         checks = {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set}
-        profiles = settings.mig.profiles
-        health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, profiles))
+        health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, settings))
         pools = snapshot.pools
-        admission = webhook_routes(settings, lambda: pools if pools.synced.is_set() else None, answers.answer)
+        admission = webhook_routes(
+            settings, lambda: pools if pools.synced.is_set() else None, answers.answer, snapshot.nodes.get
+        )
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
         # Debug routes take bearer tokens, so they are served over TLS alone.
         over_tls = [admission, debug_routes(kube, snapshot, journal), health]
@@ -73,6 +74,17 @@ async def serve(settings: Settings, identity: str) -> None:
             loops,
             Stalls(),
         )
+
+
+async def reconcile(kube: Kube, settings: Settings) -> None:
+    """Runs the leader's reconcilers alone, with the caller's own rights, until cancelled."""
+    async with AsyncExitStack() as stack:
+        slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        providers = await _providers(settings.pools, kube, stack)
+        cluster = Cluster(kube, Snapshot(kube, namespace=settings.namespace))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(cluster.snapshot.run())
+            tasks.create_task(lead(cluster, slurm, providers, settings))
 
 
 def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
@@ -96,6 +108,14 @@ async def _providers(settings: PoolSettings, kube: Kube, stack: AsyncExitStack) 
     return providers
 
 
+def _listening_socket(host: str, port: int) -> socket.socket:
+    """`::` stands for every address of the pod, whichever IP families its network and its kernel have."""
+    if host != "::":
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    both = socket.has_dualstack_ipv6()
+    return socket.create_server(("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
+
+
 class Listener(uvicorn.Server):
     def __init__(self, host: str, port: int, routers: list[APIRouter], tls: ssl.SSLContext | None = None) -> None:
         app = FastAPI(openapi_url=None)
@@ -114,7 +134,7 @@ class Listener(uvicorn.Server):
         )
         super().__init__(config)
         try:
-            self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            self._socket = _listening_socket(host, port)
         except OSError as error:
             raise Invalid(f"cannot listen on {host}:{port}: {error.strerror}") from None
 

@@ -67,6 +67,10 @@ pools: {}
 # For the service account, such as the one that binds it to a Google identity.
 serviceAccountAnnotations: {}
 
+uninstall:
+  # `helm uninstall` first ends the pods that depend on gresgate. With false, it refuses while there are any.
+  endPods: true
+
 rbac:
   # The kinds of owner that gresgate reads, for job settings, gang sizes and the end of a pool's workload.
   owners:

@@ -34,6 +34,13 @@ groups:
         annotations:
           summary: "Pods have lost their Slurm jobs, and their deletion waits for an admin"
           runbook: docs/operations.md#gresgatebrakeison
+      - alert: GresgatePodHasNoJob
+        expr: >-
+          max by (pod_namespace, pod_name, node) (gresgate_pod_without_job) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }} has a GPU of Slurm's node {{ $labels.node }} without a job"
+          runbook: docs/operations.md#gresgatepodhasnojob
       - alert: GresgatePodsAreStuck
         expr: >-
           max by (reason) (gresgate_oldest_wait_seconds{reason=~"NotSeenYet|NodesUnavailable|ProfileNotListed|ClaimRefused|PoolFailed"}) > 900

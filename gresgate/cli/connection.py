@@ -18,6 +18,17 @@ _T = TypeVar("_T")
 Kubeconfig = Annotated[Path | None, typer.Option(show_default="$KUBECONFIG, or ~/.kube/config")]
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.", show_default="the current one")]
 Home = Annotated[str, typer.Option("--namespace", "-n", help="Where gresgate is installed.")]
+SlurmUrl = Annotated[
+    str | None, typer.Option(help="slurmrestd, as it is reached from here.", show_default="the installed one")
+]
+SlurmTokenFile = Annotated[
+    Path | None, typer.Option(help="From `scontrol token`.", show_default="the one in the chart's Secret")
+]
+
+
+def slurm_overrides(url: str | None, token_file: Path | None) -> dict[str, str]:
+    given = {"GRESGATE__SLURM__URL": url, "GRESGATE__SLURM__TOKEN_FILE": token_file}
+    return {variable: str(value) for variable, value in given.items() if value}
 
 
 def kubeconfig_of(given: Path | None) -> Path | None:

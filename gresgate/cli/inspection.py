@@ -1,4 +1,4 @@
-"""The commands that look and change nothing."""
+"""The commands that look at a cluster."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gresgate.cli.connection import Context, Home, Kubeconfig, kubeconfig_of, with_cluster
+from gresgate.cli.connection import (
+    Context,
+    Home,
+    Kubeconfig,
+    SlurmTokenFile,
+    SlurmUrl,
+    kubeconfig_of,
+    slurm_overrides,
+    with_cluster,
+)
 from gresgate.cli.running import Format, Output, emit, reporting
 from gresgate.core import names
 from gresgate.core.errors import Invalid
@@ -86,20 +95,24 @@ def doctor(
     config: Annotated[
         Path | None, typer.Option(help="A configuration to check.", show_default="the installed one")
     ] = None,
-    slurm_url: Annotated[str | None, typer.Option(help="slurmrestd, as it is reached from here.")] = None,
-    slurm_token_file: Annotated[Path | None, typer.Option(help="From `scontrol token`.")] = None,
+    slurm_url: SlurmUrl = None,
+    slurm_token_file: SlurmTokenFile = None,
     namespace: Home = names.NAMESPACE,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TEXT,
+    run_pods: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Also run one real pod of this image through each path.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for each of those pods.")] = 120,
 ) -> None:
     """Check the cluster and Slurm, before or after installing. Exit with 1 if a check fails."""
     from gresgate.console.doctor.examination import examine
     from gresgate.console.doctor.findings import as_text
+    from gresgate.console.doctor.trial import Trial
 
-    given = {"GRESGATE__SLURM__URL": slurm_url, "GRESGATE__SLURM__TOKEN_FILE": slurm_token_file}
-    overrides = {variable: str(value) for variable, value in given.items() if value}
-    findings = with_cluster(kubeconfig, context, lambda kube: examine(kube, namespace, config, overrides))
+    overrides, trial = slurm_overrides(slurm_url, slurm_token_file), Trial(run_pods, timeout) if run_pods else None
+    findings = with_cluster(kubeconfig, context, lambda kube: examine(kube, namespace, config, overrides, trial))
     emit(output, {"findings": findings}, as_text(findings))
     raise typer.Exit(int(any(finding.result == "failure" for finding in findings)))
 

@@ -1,15 +1,23 @@
 """The commands by which an admin holds gresgate back, or takes it away."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gresgate.cli.connection import Context, Home, Kubeconfig, with_cluster
+from gresgate.cli.connection import Context, Home, Kubeconfig, SlurmTokenFile, SlurmUrl, slurm_overrides, with_cluster
 from gresgate.cli.running import Format, Output, emit
 from gresgate.core import names
+from gresgate.core.errors import Invalid
 
 if TYPE_CHECKING:
+    from gresgate.console.uninstall import Uninstall
     from gresgate.kube.client import Kube
+
+_DESTROY_SLICES = "nvidia-smi mig -dci && nvidia-smi mig -dgi"
 
 
 def pause(
@@ -43,18 +51,48 @@ def uninstall(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TEXT,
+    slurm_url: SlurmUrl = None,
+    slurm_token_file: SlurmTokenFile = None,
 ) -> None:
-    """Give back all that gresgate holds, so that its chart can be removed. Run it again to resume."""
-    from gresgate.console.uninstall import STEPS, Unfinished, Uninstall
+    """Give back all that gresgate holds, before or after its chart is removed. Run it again to resume."""
+    from gresgate.console.uninstall import STEPS, LateUninstall, Unfinished
 
     async def work(kube: "Kube") -> None:
-        removal = Uninstall(kube, namespace, lambda step: typer.echo(step, err=True))
-        pods = [str(pod.ref) for pod in await removal.plan()]
-        listed = "\n  ".join(["These pods must end:", *pods]) if pods else "No pod depends on gresgate."
-        steps = "".join(f"\nWould: {step}" for step in STEPS) if dry_run else ""
-        emit(output, {"pods": pods, "steps": STEPS}, listed + steps)
-        if not dry_run:
+        async with _removal(kube, namespace, slurm_overrides(slurm_url, slurm_token_file)) as removal:
+            pods = [str(pod.ref) for pod in await removal.plan()]
+            listed = "\n  ".join(["These pods must end:", *pods]) if pods else "No pod depends on gresgate."
+            steps = "".join(f"\nWould: {step}" for step in STEPS) if dry_run else ""
+            emit(output, {"pods": pods, "steps": STEPS}, listed + steps)
+            if dry_run:
+                return
             await removal.run(end_pods, timeout)
-            typer.echo(f"Nothing is left. Now remove the chart: helm uninstall gresgate -n {namespace}", err=True)
+        if not isinstance(removal, LateUninstall):
+            _say(f"Nothing is left. Now remove the chart: helm uninstall gresgate -n {namespace}")
+        elif removal.still_carved:
+            nodes = ", ".join(removal.still_carved)
+            _say(f"Only slices are left, for no agent runs. Reboot {nodes}, or there run: {_DESTROY_SLICES}")
+        else:
+            _say("Nothing is left.")
 
     with_cluster(kubeconfig, context, work, Unfinished)
+
+
+@asynccontextmanager
+async def _removal(kube: "Kube", namespace: str, overrides: dict[str, str]) -> AsyncIterator["Uninstall"]:
+    from gresgate.console.installed import installed_settings
+    from gresgate.console.switches import Panel
+    from gresgate.console.uninstall import LateUninstall, Uninstall
+
+    if await Panel(kube, namespace).is_installed():
+        yield Uninstall(kube, namespace, _say)
+        return
+    from gresgate import service
+
+    with TemporaryDirectory() as scratch:
+        if (settings := await installed_settings(kube, namespace, overrides, Path(scratch))) is None:
+            raise Invalid(f"gresgate is not installed in namespace {namespace}; name its own with -n")
+        yield LateUninstall(kube, namespace, _say, lambda: service.reconcile(kube, settings))
+
+
+def _say(line: str) -> None:
+    typer.echo(line, err=True)

@@ -11,6 +11,7 @@ from gresgate.core import names, switches
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.gpu_pool import GpuPool, pools_of
 from gresgate.core.inventory import Inventory
+from gresgate.core.jobless import is_jobless, is_slurms, of_another_scheduler
 from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Node, NodeManifest
 from gresgate.core.pod import Pod
@@ -18,6 +19,8 @@ from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.switches import SwitchBoard, Switches
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
+
+_OTHER_PODS = f"spec.schedulerName!={names.SCHEDULER},status.phase!=Succeeded,status.phase!=Failed"
 
 
 class Snapshot:
@@ -29,6 +32,7 @@ class Snapshot:
         self.pods = Cache(
             kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"}
         )
+        self.other_pods = Cache(kube, paths.PODS, PodManifest, of_another_scheduler, {"fieldSelector": _OTHER_PODS})
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
@@ -36,6 +40,7 @@ class Snapshot:
         self.boards = Cache.of_one(kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchBoard)
         self.caches: tuple[Cache[Any], ...] = (
             self.pods,
+            self.other_pods,
             self.nodes,
             self.gpu_nodes,
             self.pools,
@@ -43,6 +48,7 @@ class Snapshot:
             self.boards,
         )
         self.pods_on = self.pods.index(lambda pod: pod.node)
+        self._jobless = [cache.index(is_jobless) for cache in (self.pods, self.other_pods)]
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
         self._unbound = self.pods.index(lambda pod: pod.awaits_node)
@@ -57,6 +63,10 @@ class Snapshot:
     @property
     def waiting(self) -> list[Pod]:
         return self._unbound[True]
+
+    @property
+    def jobless_on_slurm_nodes(self) -> list[Pod]:
+        return [pod for index in self._jobless for pod in index[True] if is_slurms(self.nodes.get(pod.node))]
 
     @property
     def switches(self) -> Switches:

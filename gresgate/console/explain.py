@@ -56,7 +56,7 @@ async def explain_template(kube: Kube, namespace: str, template: Template) -> Ex
     except (BadRequest, Denied, NotFound) as refusal:
         return _explanation(namespace, template.title, Verdict(Reason.REFUSED, str(refusal)), evidence)
     if pod.ours:
-        answer = await _ask(kube, namespace, template.pod, Question(together=template.together))
+        answer = await ask(kube, namespace, template.pod, Question(together=template.together))
         verdict, evidence = answer.verdict, answer.evidence
     elif pod.demand.slices:
         verdict = Verdict(Reason.NOT_MANAGED, "It asks for slices, and gresgate would not carve them")
@@ -92,13 +92,13 @@ async def _explain_pod(kube: Kube, manifest: PodManifest) -> Explanation:
     pod, evidence = Pod.of(manifest), Evidence()
     namespace = pod.ref.namespace
     if pod.ours and pod.awaits_node:
-        evidence = (await _ask(kube, namespace, PROBE, Question(pod.key))).evidence
+        evidence = (await ask(kube, namespace, PROBE, Question(pod.key))).evidence
     verdict = standing_of(manifest, await _events(kube, namespace, f"uid={pod.key}") if pod.node else ())
     own = replace(evidence, slurm_job=pod.job, node=pod.node, pool=pod.pool)
     return _explanation(namespace, pod.ref.name, verdict, own)
 
 
-async def _ask(kube: Kube, namespace: str, pod: Json, question: Question) -> Answer:
+async def ask(kube: Kube, namespace: str, pod: Json, question: Question) -> Answer:
     """One who may only read pods, or who asks while gresgate is down, gets no more than the pod itself says."""
     try:
         await dry_run(kube, namespace, asking(pod, question))

@@ -22,10 +22,8 @@ ADVICE = {
     Reason.SLURM_UNREACHABLE: "An admin runs `gresgate doctor`. Nothing is admitted or deleted meanwhile.",
     Reason.SLURM_REFUSED: "Correct the Slurm annotations or the resources. It is tried again, less and less often.",
     Reason.NO_SLURM_NODE: "Loosen the pod's selectors, or have an admin check the node names with `gresgate doctor`.",
-    Reason.NO_SLURM_JOB: (
-        "Use a namespace that is a Slurm tenant, or wait for a GPU outside Slurm. Then create the pod again."
-    ),
     Reason.JOB_LABEL_REFUSED: "An admin exempts gresgate's service account from the policy that the message names.",
+    Reason.NO_SLURM_JOB: "Wait for a GPU outside Slurm, or create the pod in a namespace that is a Slurm tenant.",
     Reason.INVALID_JOB: "Correct the annotation that the message names, on the pod or on its owner.",
     Reason.GANG_INCOMPLETE: "Create the missing pods, or lower the gang's size. A quota may be keeping them out.",
     Reason.GRANTED_NODE_UNFIT: "Wait: if the node does not clear, the job is given back and submitted away from it.",

@@ -31,6 +31,7 @@ class Demand(Record, frozen=True, cache_hash=True):
     gpus: int = 0
     slices: tuple[SliceRequest, ...] = ()
     tpus: int = 0
+    shared_gpus: int = 0  # time-sliced, which no Slurm job can stand for
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -58,6 +59,7 @@ def _demand(asking: bytes) -> Demand:
         gpus=sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS),
         slices=_slices(spec),
         tpus=math.ceil(_total(spec, names.TPU)),
+        shared_gpus=math.ceil(_total(spec, names.SHARED_GPU)),
     )
 
 

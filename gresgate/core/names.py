@@ -31,7 +31,7 @@ RUN = "gresgate.io/slurm-run"
 SETBACK = "gresgate.io/slurm-setback"
 BRAKE = "gresgate.io/brake"
 TOUCHED = "gresgate.io/touched"
-SLURM_TAINT = "gresgate.io/slurm"
+SLURM_LABEL = SLURM_TAINT = "gresgate.io/slurm"
 NEEDS_POOL = "gresgate.io/needs-pool"
 POOL = "gresgate.io/node-pool"
 CORDONED = "gresgate.io/cordoned"
@@ -48,6 +48,7 @@ CLAIM_PREFIX = "gresgate-mig-"
 
 MIG_PREFIX = "nvidia.com/mig-"
 WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
+SHARED_GPU = "nvidia.com/gpu.shared"
 TPU = "google.com/tpu"
 
 # The selectors that shape a pool.

@@ -7,10 +7,12 @@ from gresgate.core.pod import PodRef
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+NAMESPACES = "/api/v1/namespaces"
 GPU_NODES = f"/apis/{names.GROUP}/{names.VERSION}/gpunodes"
 GPU_POOLS = f"/apis/{names.GROUP}/{names.VERSION}/gpupools"
 POOL_CLAIMS = f"/apis/{names.GROUP}/{names.VERSION}/nodepoolclaims"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+KEEP_OFF_SLURM = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/gresgate-keep-off-slurm"
 
 
 def named(collection: str, name: str) -> str:

@@ -39,6 +39,7 @@ def rendered() -> str:
         pools=_keys_of(PoolSettings),
         poolsSecret=_TEXT,
         serviceAccountAnnotations=_LABELS,
+        uninstall=_only(endPods=_FLAG),
         rbac=_only(owners={**_MAPPING, "additionalProperties": _TEXTS}),
         agent=_only(
             enabled=_FLAG,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work
 from gresgate.core import names, switches
+from gresgate.core.jobless import is_slurms
 from gresgate.core.slurm_nodes import marks_of
 from gresgate.kube import paths
 from gresgate.kube.client import Json
@@ -49,6 +50,7 @@ class Farewell:
             *(f"the slices of GpuNode {record.key}" for record in snapshot.gpu_nodes),
             *(f"NodePoolClaim {claim.key}" for claim in snapshot.claims),
             *(f"the taint on node {node.name}" for node in tainted),
+            *(f"the label on node {node.name}" for node in snapshot.nodes if self._slurm and is_slurms(node)),
         ]
 
     async def _in_slurm(self) -> list[str]:

@@ -11,11 +11,12 @@ from gresgate.providers.api import Provider
 from gresgate.reconcilers.farewell import Farewell
 from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.jobs.grants import Grants
+from gresgate.reconcilers.jobs.jobless import JoblessPods
 from gresgate.reconcilers.jobs.leaks import Leaks
+from gresgate.reconcilers.jobs.node_labels import NodeLabels
 from gresgate.reconcilers.jobs.node_states import NodeStates
 from gresgate.reconcilers.jobs.orphans import Orphans
 from gresgate.reconcilers.jobs.submissions import Submissions
-from gresgate.reconcilers.jobs.taints import Taints
 from gresgate.reconcilers.mig.node_records import NodeRecords
 from gresgate.reconcilers.mig.slice_users import SliceUsers
 from gresgate.reconcilers.mig.sweeper import Sweeper
@@ -55,7 +56,8 @@ async def lead(
             Orphans(cluster, slurm),
             Leaks(cluster, slurm),
             NodeStates(cluster, slurm),
-            Taints(cluster, slurm),
+            NodeLabels(cluster, slurm),
+            JoblessPods(cluster, slurm.settings),
             slurm.board,
             slurm.map,
         ]

@@ -1,10 +1,12 @@
 """The metrics that are read off the caches at each scrape."""
 
+import heapq
 from collections import Counter
 from collections.abc import Collection
 
 from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
+from gresgate.config import Settings
 from gresgate.core.demand import Demand
 from gresgate.core.inventory import Inventory
 from gresgate.core.orphans import HELD
@@ -14,9 +16,10 @@ from gresgate.core.reasons import Reason
 from gresgate.core.shortage import fragmentation
 
 _REASONS = set(Reason)
+_JOBLESS_NAMED = 100
 
 
-def refresh_gauges(snapshot: Snapshot, inventory: Inventory, listed: Collection[str]) -> None:
+def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings) -> None:
     waiting: Counter[tuple[str, Demand]] = Counter()
     oldest: dict[str, float] = {}
     for pod in snapshot.waiting:
@@ -27,7 +30,7 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, listed: Collection[
     metrics.WAITING_PODS.clear()
     metrics.OLDEST_WAIT.clear()
     for (reason, demand), pods in waiting.items():
-        metrics.WAITING_PODS.labels(reason, _profile(demand, listed)).inc(pods)
+        metrics.WAITING_PODS.labels(reason, _profile(demand, settings.mig.profiles)).inc(pods)
         metrics.OLDEST_WAIT.labels(reason).set(snapshot.now() - oldest[reason])
 
     rooms, phases = inventory.rooms.values(), Counter(claim.status.phase for claim in snapshot.claims)
@@ -36,6 +39,15 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, listed: Collection[
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
     for phase in Phase:
         metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
+    if settings.slurm:
+        _name_jobless_pods(snapshot, settings.slurm.exempt_namespaces)
+
+
+def _name_jobless_pods(snapshot: Snapshot, exempt: Collection[str]) -> None:
+    metrics.JOBLESS_PODS.clear()
+    pods = (pod for pod in snapshot.jobless_on_slurm_nodes if pod.ref.namespace not in exempt)
+    for pod in heapq.nsmallest(_JOBLESS_NAMED, pods, key=lambda pod: pod.rank):
+        metrics.JOBLESS_PODS.labels(pod.ref.namespace, pod.ref.name, pod.node).set(1)
 
 
 def _profile(demand: Demand, listed: Collection[str]) -> str:

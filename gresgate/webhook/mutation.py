@@ -6,23 +6,27 @@ from typing import Any
 import msgspec
 
 from gresgate.core import names
+from gresgate.core.jobless import OFF_SLURM
 from gresgate.webhook.needs import Needs
 
 Json = dict[str, Any]
 
 _TOLERATION = {"key": names.SLURM_TAINT, "operator": "Exists", "effect": "NoSchedule"}
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_OFF_SLURM = msgspec.to_builtins(OFF_SLURM)
 
 
 def mutated(original: Json, needs: Needs, claim: str) -> Json:
-    pod = msgspec.json.decode(msgspec.json.encode(original), type=Json)  # much faster than deepcopy
+    pod = _copy(original)
     metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
     _strip(metadata, spec)
     if needs.gate:
         spec["schedulerName"] = names.SCHEDULER
         spec.setdefault("schedulingGates", []).append({"name": names.GATE})
         if node := spec.pop("nodeName", ""):
-            _require_node(spec, node)
+            _require(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [node]})
     if needs.job:
+        _allow_slurm_nodes(spec)
         metadata.setdefault("annotations", {})[names.NEEDS_JOB] = "true"
         if _TOLERATION not in spec.setdefault("tolerations", []):
             spec["tolerations"].append(_TOLERATION)
@@ -32,6 +36,12 @@ def mutated(original: Json, needs: Needs, claim: str) -> Json:
             spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
     if needs.slices_in:
         _add_claim(spec, claim, needs.slices_in)
+    return pod
+
+
+def kept_off_slurm(original: Json) -> Json:
+    pod = _copy(original)
+    _require(pod.setdefault("spec", {}), "matchExpressions", _OFF_SLURM)
     return pod
 
 
@@ -71,15 +81,29 @@ def _drop(parent: Json, key: str, name: str) -> None:
         parent[key] = [item for item in parent[key] if item.get("name") != name]
 
 
-def _require_node(spec: Json, node: str) -> None:
+def _copy(pod: Json) -> Json:
+    return msgspec.json.decode(msgspec.json.encode(pod), type=Json)  # much faster than deepcopy
+
+
+def _require(spec: Json, kind: str, requirement: Json) -> None:
+    """Narrows the required node affinity. Its terms are alternatives, and an empty one matches no node."""
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    terms = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {}).setdefault(
-        "nodeSelectorTerms", []
-    )
+    terms = affinity.setdefault(_REQUIRED, {}).setdefault("nodeSelectorTerms", [])
     if not terms:
-        terms.append({})
+        terms.append({kind: [requirement]})
     for term in terms:
-        term.setdefault("matchFields", []).append({"key": "metadata.name", "operator": "In", "values": [node]})
+        if any(term.values()) and requirement not in term.setdefault(kind, []):
+            term[kind].append(requirement)
+
+
+def _allow_slurm_nodes(spec: Json) -> None:
+    """Undoes `kept_off_slurm`, for a manifest that was copied from a pod without a job."""
+    affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+    for term in affinity.get(_REQUIRED, {}).get("nodeSelectorTerms", ()):
+        if _OFF_SLURM in term.get("matchExpressions", ()):
+            term["matchExpressions"].remove(_OFF_SLURM)
+            if not any(term.values()):
+                affinity.pop(_REQUIRED, None)
 
 
 def _add_claim(spec: Json, claim: str, containers: tuple[str, ...]) -> None:

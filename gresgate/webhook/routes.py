@@ -3,9 +3,11 @@
 import logging
 import secrets
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from gresgate import metrics
 from gresgate.config import Settings
@@ -13,11 +15,13 @@ from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.explanation import ANSWER, QUESTION, Answer, Question
 from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.jobless import is_slurms, of_another_scheduler, why_no_job
 from gresgate.core.manifest import PodManifest
-from gresgate.core.pod import Pod
+from gresgate.core.node import Node
+from gresgate.core.pod import Pod, PodRef
 from gresgate.core.records import Record
 from gresgate.web import read_body, reply
-from gresgate.webhook.mutation import Json, json_patch, mutated
+from gresgate.webhook.mutation import Json, json_patch, kept_off_slurm, mutated
 from gresgate.webhook.needs import needs_of
 
 log = logging.getLogger(__name__)
@@ -42,51 +46,85 @@ class AdmissionReview(Record, frozen=True):
     request: _Request
 
 
+class _Changed(NamedTuple):
+    pod: Json
+    warnings: tuple[str, ...]
+
+
 def webhook_routes(
     settings: Settings,
     pools: Callable[[], Iterable[GpuPool] | None] = tuple,
     explain: Explain = lambda _question, _bearer: Answer(),
+    node_named: Callable[[str], Node | None] = lambda _: None,
 ) -> APIRouter:
-    routes = APIRouter()
+    routes, observing = APIRouter(), settings.observe_only
 
     @routes.post("/mutate")
     async def mutate(request: Request) -> Response:
         with metrics.REQUEST_SECONDS.labels("mutate").time():
             asked = (await read_body(request, AdmissionReview)).request
-            answer = _answer(asked, settings, pools(), explain)
-            response = {"uid": asked.uid, **(_observed(asked, answer) if settings.observe_only else answer)}
-            return reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+            answer = _answer(asked, lambda pod: _admit(asked, pod, settings, pools(), explain))
+            return _review(asked, _observed(asked, answer, "hold this pod at its gate") if observing else answer)
+
+    @routes.post("/mutate/keep-off-slurm")
+    async def keep_off_slurm(request: Request) -> Response:
+        """The API server sends this the GPU pods that have no job, from every namespace."""
+        asked = (await read_body(request, AdmissionReview)).request
+        answer = _answer(asked, lambda pod: _keep_off_slurm(asked, pod, settings, node_named))
+        return _review(asked, _observed(asked, answer, "keep this pod off Slurm's nodes") if observing else answer)
 
     return routes
 
 
-def _answer(asked: _Request, settings: Settings, pools: Iterable[GpuPool] | None, explain: Explain) -> Json:
+def _answer(asked: _Request, decide: Callable[[PodManifest], _Changed]) -> Json:
     if asked.operation != "CREATE":
         return {"allowed": True}
     try:
-        manifest = msgspec.convert(asked.object, PodManifest)
-        needs = needs_of(manifest, asked.namespace, asked.user_info.username, settings, pools)
-        pod = asked.object or {}
-        # A pod has no UID yet, and may have no name, so its claim's name is random.
-        admitted = mutated(pod, needs, names.CLAIM_PREFIX + secrets.token_hex(10))
-        if asked.dry_run and (question := manifest.metadata.annotations.get(QUESTION)):
-            admitted["metadata"]["namespace"] = asked.namespace
-            bearer = Pod.of(msgspec.convert(admitted, PodManifest))
-            answer = explain(msgspec.json.decode(question, type=Question), bearer)
-            return _refusal(ANSWER + msgspec.json.encode(answer).decode())
-        patch = list(json_patch(pod, admitted))
+        pod, warnings = decide(msgspec.convert(asked.object, PodManifest))
+        patch = list(json_patch(asked.object, pod))
     except Invalid as error:
         return _refusal(str(error))
     except (msgspec.DecodeError, RecursionError, AttributeError, TypeError) as error:
         return _refusal(f"this is not a valid pod: {error}")
     changes = {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)} if patch else {}
-    return {"allowed": True, "warnings": needs.warnings, **changes}
+    return {"allowed": True, "warnings": warnings, **changes}
 
 
-def _observed(asked: _Request, answer: Json) -> Json:
+def _admit(
+    asked: _Request, manifest: PodManifest, settings: Settings, pools: Iterable[GpuPool] | None, explain: Explain
+) -> _Changed:
+    needs = needs_of(manifest, asked.namespace, asked.user_info.username, settings, pools)
+    # A pod has no UID yet, and may have no name, so its claim's name is random.
+    admitted = mutated(asked.object or {}, needs, names.CLAIM_PREFIX + secrets.token_hex(10))
+    if asked.dry_run and (question := manifest.metadata.annotations.get(QUESTION)):
+        admitted["metadata"]["namespace"] = asked.namespace
+        bearer = Pod.of(msgspec.convert(admitted, PodManifest))
+        answer = explain(msgspec.json.decode(question, type=Question), bearer)
+        raise Invalid(ANSWER + msgspec.json.encode(answer).decode())
+    return _Changed(admitted, needs.warnings)
+
+
+def _keep_off_slurm(
+    asked: _Request, manifest: PodManifest, settings: Settings, node_named: Callable[[str], Node | None]
+) -> _Changed:
+    pod = replace(of_another_scheduler(manifest), ref=PodRef(asked.namespace, manifest.metadata.name, ""))
+    is_tenant = settings.tenant(asked.namespace) is not None
+    why = why_no_job(pod, is_tenant).message
+    if is_slurms(node_named(pod.node)):
+        raise Invalid(f"spec.nodeName is {pod.node}. {why}")
+    # Outside a tenant nobody expects a job, and a warning on every GPU pod would be noise.
+    return _Changed(kept_off_slurm(asked.object or {}), (why,) if is_tenant else ())
+
+
+def _review(asked: _Request, answer: Json) -> Response:
+    response = {"uid": asked.uid, **answer}
+    return reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+
+
+def _observed(asked: _Request, answer: Json, mutation: str) -> Json:
     if "patch" not in answer and (answer["allowed"] or answer["status"]["message"].startswith(ANSWER)):
         return answer
-    change = "hold this pod at its gate" if answer["allowed"] else f"refuse this pod: {answer['status']['message']}"
+    change = mutation if answer["allowed"] else f"refuse this pod: {answer['status']['message']}"
     metrics.WITHHELD.labels("observing").inc()
     log.info("would, in namespace %s, %s", asked.namespace, change)
     return {"allowed": True, "warnings": [f"gresgate only observes, and would {change}"]}

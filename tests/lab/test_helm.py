@@ -61,7 +61,7 @@ def test_install_upgrade_and_uninstall(bare, tmp_path):
     helm("upgrade", "gresgate", CHART, "-f", saved(tmp_path, replicas=3))
     assert api.get(secret)["data"]["ca.crt"] == api.get(webhook)["webhooks"][0]["clientConfig"]["caBundle"] == "Y2E="
 
-    helm("uninstall", "gresgate")
+    helm("uninstall", "gresgate", "--no-hooks")  # no node could run the hook's pod
     assert not api.find(webhook)
     assert not api.items("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies")
     with pytest.raises(LabError, match='installation is "prod" and must stay so'):

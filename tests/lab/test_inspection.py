@@ -159,7 +159,24 @@ def findings(done):
 def test_doctor_finds_a_healthy_lab_healthy(lab):
     done = shell(lab, "gresgate doctor -o json")
     assert (done.returncode, findings(done)) == (0, {})
-    assert len(json.loads(done.stdout)["findings"]) == 14
+    checks = {finding["check"] for finding in json.loads(done.stdout)["findings"]}
+    assert checks >= {"webhook", "tenants", "slurm-guard", "slurm-node-labels", "jobless-pods", "slurm-kill-wait"}
+
+
+def test_doctor_runs_a_pod_through_each_path_and_says_which_it_could_not_try(lab, mig):
+    def trials(*options):
+        found = report(lab, "doctor", "--run-pods=any", *options)["findings"]
+        return [(f["result"], f["message"]) for f in found if f["check"] == "trial-pod"]
+
+    whole, carved, cloud = trials()
+    assert whole[0] == "ok" and "in hpc with nvidia.com/gpu ran on hpc-" in whole[1] and "as Slurm job" in whole[1]
+    assert carved == ("ok", "A pod in mig with nvidia.com/mig-1g.10gb ran on mig-0")
+    assert cloud == ("skipped", "GpuPool tpu would have to buy nodes")
+    wait_for(lambda: not lab.api.items(paths.PODS), "its pods to go")
+    mig.create("holder", {"7g.80gb": 1})
+    mig.until_ready("holder")
+    result, message = trials("--timeout=3")[1]
+    assert (result, "No GPU has room" in message) == ("skipped", True)
 
 
 def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
@@ -187,6 +204,9 @@ def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
     assert found.keys() == {
         "gpu-operator",
         "webhook",
+        "tenants",
+        "slurm-guard",
+        "slurm-node-labels",
         *(f"slurm-{n}" for n in ("token", "partitions", "node-names", "kill-wait")),
     }
     assert (expired["slurm-token"]["message"], expired["slurm"]["result"]) == ("It has expired", "failure")

@@ -29,6 +29,7 @@ def test_a_pause_holds_deletions_of_pods_and_pools_until_it_ends(lab, hpc, tpu, 
     hpc.create("pod", {"gpu": 1})
     create_tpu_pod(tpu)
     hpc.until_ready("pod"), tpu.until_ready("pod")
+    assert "no time at all" in gresgate(lab, "pause", "--for", "0").stderr
     assert "paused until 20" in gresgate(lab, "pause", "--for", "2h").stdout
     slurm.scancel(hpc.job_of("pod"))
     tpu.delete("pod")
@@ -96,4 +97,7 @@ def test_uninstall_asks_before_it_ends_pods_can_be_resumed_and_leaves_nothing(la
     assert [pod["metadata"]["name"] for pod in lab.api.items(paths.PODS)] == ["plain"]
     assert not (lab.api.find(webhook) or slurm.live_jobs() or lab.gpus("mig-0") or lab.cloud_pools())
     assert not slurm.node("hpc-1")["reason"]
-    assert names.SLURM_TAINT not in json.dumps([node["spec"] for node in lab.api.items(paths.NODES)])
+    assert names.SLURM_TAINT not in json.dumps(
+        [(n["spec"], n["metadata"]["labels"]) for n in lab.api.items(paths.NODES)]
+    )
+    assert not lab.api.find(paths.KEEP_OFF_SLURM)

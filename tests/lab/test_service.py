@@ -20,7 +20,7 @@ from gresgate.lab.user import User, container
 from gresgate.web import MAX_BODY_BYTES
 from tests.support.labs import gpu_node, is_untouched, namespace, on, slices_seen
 
-SHAPE = Shape(mig_nodes=2, gpus=2, replicas=2)
+SHAPE = Shape(mig_nodes=2, gpus=2, replicas=2, values={"slurm": {"exemptNamespaces": ["earlier"]}})
 SMALL, NEVER = {"1g.10gb": 1}, {"7g.80gb": 3}
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 SECRET = paths.named(paths.namespaced("v1", NAMESPACE, "secrets"), "gresgate-tls")

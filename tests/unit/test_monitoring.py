@@ -29,6 +29,7 @@ CASES = {
     "GresgateLoopsFail": ("gresgate_reconcile_errors_total", "7+0x90", "0+6x90"),
     "GresgateSlurmStateIsOld": ("gresgate_slurm_state_age_seconds", "1+0x90", "0+60x90"),
     "GresgateBrakeIsOn": ("gresgate_braked_pods", "0+0x90", "11+0x90"),
+    "GresgatePodHasNoJob": ('gresgate_pod_without_job{pod_name="a"}', "1+0x60 stale", "1+0x90"),
     "GresgatePodsAreStuck": ('gresgate_oldest_wait_seconds{reason="PoolFailed"}', "60+0x90", "0+60x90"),
     "GresgateNodesCannotCarve": ("gresgate_closed_nodes", "0+0x70 1+0x20", "1+0x90"),
     "GresgatePoolIsNotDeleted": ('gresgate_cloud_pools{phase="Deleting"}', "0+0x60 1+0x30", "1+0x90"),

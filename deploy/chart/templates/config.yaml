@@ -11,7 +11,10 @@ metadata:
   namespace: {{ .Release.Namespace }}
   annotations:
     gresgate.io/installation: {{ quote .Values.installation }}
-    # It outlives the release, so that a later one cannot take another name by mistake.
+    gresgate.io/slurm-secret: {{ quote .Values.slurmSecret }}
+    gresgate.io/pools-secret: {{ quote .Values.poolsSecret }}
+    # It outlives the release, so that a later one cannot take another name by mistake, and `gresgate uninstall` can
+    # still clean up.
     helm.sh/resource-policy: keep
 data:
   gresgate.yaml: |
@@ -19,7 +22,7 @@ data:
     namespace: {{ .Release.Namespace | quote }}
     observeOnly: {{ .Values.observeOnly }}
     webhook:
-      host: 0.0.0.0
+      host: "::"
       secret: {{ .Values.webhook.secret | default "gresgate-tls" | quote }}
       {{- range $key, $seconds := .Values.webhook.rotation }}
       {{ $key }}: {{ toJson $seconds }}
@@ -27,7 +30,7 @@ data:
       serverNames: {{ toJson $names }}
       replaceableSchedulers: {{ toJson .Values.webhook.replaceableSchedulers }}
     status:
-      host: 0.0.0.0
+      host: "::"
     mig: {{ toJson .Values.mig }}
     pools: {{ toJson .Values.pools }}
     {{- with .Values.slurm }}

@@ -106,3 +106,36 @@ spec:
     - expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [request.name]
       message: an agent reports only on its own node
 {{- include "gresgate.binding" "gresgate-own-node-only" }}
+{{- if and .Values.slurm (not .Values.observeOnly) }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gresgate-keep-off-slurm
+spec:
+  matchConstraints:
+    namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  matchConditions:
+    {{- include "gresgate.jobless.conditions" . | nindent 4 }}
+  variables:
+    - name: terms
+      expression: >-
+        object.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.?nodeSelectorTerms.orValue([])
+  validations:
+    # While a tenant is being added, a replica that does not know it yet would leave its pods without a job for good.
+    - expression: >-
+        !(request.namespace in {{ keys (.Values.slurm.tenants | default dict) | sortAlpha | toJson }})
+        || namespaceObject.metadata.?labels[?'gresgate.io/managed'].orValue('') != 'true'
+        || object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
+        || !{{ include "gresgate.jobless.asks" "^(nvidia[.]com/(gpu$|mig-)|amd[.]com/gpu$)" | indent 8 | trim }}
+      message: this namespace is a Slurm tenant, but gresgate has given the pod no job; try again once it has restarted
+    - expression: >-
+        size(variables.terms) > 0 && variables.terms.all(term,
+          size(term.?matchExpressions.orValue([])) + size(term.?matchFields.orValue([])) == 0
+          || term.?matchExpressions.orValue([]).exists(e, e.key == 'gresgate.io/slurm' && e.operator == 'DoesNotExist'))
+      message: >-
+        a GPU pod without a Slurm job must stay off Slurm's nodes, and gresgate is not there to see to it; try again
+        later, or give the pod the required node affinity {key: gresgate.io/slurm, operator: DoesNotExist}
+{{- include "gresgate.binding" "gresgate-keep-off-slurm" }}
+{{- end }}

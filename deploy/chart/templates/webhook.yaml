@@ -25,7 +25,7 @@ webhooks:
     {{- $everyPod := list }}
     {{- range $namespace, $tenant := .Values.slurm.tenants }}
     {{- $tenants = append $tenants $namespace }}
-    {{- if eq (toString $tenant.allPods) "true" }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
+    {{- if regexMatch "(?i)^(true|yes|on|1|t|y)$" (toString $tenant.allPods) }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
     {{- end }}
     matchConditions:
       - name: not-a-mirror-pod
@@ -46,3 +46,22 @@ webhooks:
           || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
           || object.spec.?resourceClaims.orValue([]).exists(claim,
             claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))
+  {{- if .Values.slurm }}
+  - name: keep-off-slurm.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # The policy of the same name refuses what this has not seen, and says why.
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      {{- with .Values.webhook.url }}
+      url: {{ printf "%s/keep-off-slurm" . | quote }}
+      {{- else }}
+      service: {namespace: {{ .Release.Namespace }}, name: gresgate, path: /mutate/keep-off-slurm}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
+    matchConditions:
+      {{- include "gresgate.jobless.conditions" . | nindent 6 }}
+  {{- end }}

@@ -1,1 +1,1 @@
-"""Read-only checks of a cluster and its Slurm, before or after gresgate is installed."""
+"""Checks of a cluster and its Slurm, before or after gresgate is installed. They leave nothing behind."""

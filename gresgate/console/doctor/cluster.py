@@ -8,6 +8,7 @@ from cryptography import x509
 
 from gresgate.console.doctor.findings import Finding
 from gresgate.console.explain import PROBE, asking, dry_run
+from gresgate.console.installed import read_secret
 from gresgate.core import names
 from gresgate.core.explanation import ANSWER, Question
 from gresgate.core.records import Resource
@@ -17,10 +18,6 @@ from gresgate.kube.errors import Denied, KubeError, NotServed
 
 _OLDEST = (1, 34)
 _EXPIRY_WARNING_DAYS, _LEASE_SECONDS = 14, 60
-
-
-class _Secret(Resource, frozen=True):
-    data: dict[str, bytes] = {}
 
 
 async def kubernetes(kube: Kube) -> AsyncIterator[Finding]:
@@ -55,7 +52,7 @@ async def service(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
 
 
 async def certificate(kube: Kube, namespace: str, secret_name: str) -> AsyncIterator[Finding]:
-    secret = await kube.find(paths.named(paths.namespaced("v1", namespace, "secrets"), secret_name), _Secret)
+    secret = await read_secret(kube, namespace, secret_name)
     fix = "gresgate renews its own while it runs. For another's Secret, look at what issues it."
     try:
         expiry = x509.load_pem_x509_certificate(secret.data.get("tls.crt", b"") if secret else b"").not_valid_after_utc
@@ -70,7 +67,7 @@ async def certificate(kube: Kube, namespace: str, secret_name: str) -> AsyncIter
 
 
 async def _webhook(kube: Kube, fix: str) -> Finding:
-    managed = await kube.all("/api/v1/namespaces", Resource, labelSelector=f"{names.MANAGED}=true")
+    managed = await kube.all(paths.NAMESPACES, Resource, labelSelector=f"{names.MANAGED}=true")
     if not managed:
         fix = f"kubectl label namespace NAMESPACE {names.MANAGED}=true"
         return Finding("webhook", "warning", "No namespace is managed", fix)
