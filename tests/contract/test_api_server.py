@@ -95,3 +95,14 @@ async def test_a_resource_is_swapped_by_version_has_a_status_of_its_own_and_is_w
     async with asyncio.timeout(10):
         assert [(await anext(events)).type for _ in range(2)] == ["MODIFIED", "DELETED"]
     await events.aclose()
+
+
+async def test_a_pod_that_a_field_selector_stops_selecting_is_deleted_to_its_watch(cluster):
+    pod = await gated_pod(cluster, "selected")
+    query = {"fieldSelector": "metadata.name=selected,spec.schedulerName!=other,status.phase!=Failed"}
+    await cluster.pods.touch(pod)
+    await cluster.kube.patch(f"{paths.pod(pod.ref)}/status", {"status": {"phase": "Failed"}}, Json)
+    events = cluster.kube.watch(paths.PODS, query, str(pod.version))
+    async with asyncio.timeout(10):
+        assert [(await anext(events)).type for _ in range(2)] == ["MODIFIED", "DELETED"]
+    await events.aclose()

@@ -15,6 +15,7 @@ from tests.simulation.clock import now
 from tests.simulation.network import Link, Weather
 
 _PATH = re.compile(r"/apis?/(?:[\w.-]+/)?v1\w*/(?:namespaces/([^/]+)/)?(\w+)(?:/([^/]+))?(?:/(\w+))?")
+_FIELD_TERM = re.compile(r"(\w+)\.(\w+)(!?=)([^,]*)")
 _MERGE_KEYS = {"conditions": "type", "schedulingGates": "name"}
 
 
@@ -39,10 +40,17 @@ def _selects(namespace, query, item):
     if "labelSelector" in query:
         label, _, value = query["labelSelector"].partition("=")
         return item["metadata"].get("labels", {}).get(label) == value
-    if "fieldSelector" in query:
-        part, key, value = re.split("[.=]", query["fieldSelector"], maxsplit=2)
-        return item[part].get(key) == value
-    return True
+    terms = _FIELD_TERM.findall(query.get("fieldSelector", ""))
+    return all((item.get(part, {}).get(key) == value) == (sign == "=") for part, key, sign, value in terms)
+
+
+def _notify(watcher, old, latest, event):
+    """To a watch, an object that it no longer selects has been deleted."""
+    namespace, query, queue = watcher
+    if _selects(namespace, query, latest):
+        queue.put_nowait(event)
+    elif old and _selects(namespace, query, old):
+        queue.put_nowait(Event("DELETED", event.object))
 
 
 class Api:
@@ -132,10 +140,9 @@ class Api:
         else:
             del self.objects[plural][key]
         event = Event("MODIFIED" if new else "DELETED", msgspec.Raw(msgspec.json.encode(latest)))
-        self.history[plural].append(change := (self.version, latest, event))
-        for namespace, query, queue in self.watchers[plural]:
-            if _selects(namespace, query, latest):
-                queue.put_nowait(change)
+        self.history[plural].append((self.version, old, latest, event))
+        for watcher in self.watchers[plural]:
+            _notify(watcher, old, latest, event)
         for observer in self.observers:
             observer(plural, old, new and latest, actor)
         return latest
@@ -159,14 +166,14 @@ class Client(Kube):
     async def watch(self, path, query, version):
         namespace, plural, *_ = _PATH.fullmatch(path).groups()
         watcher, weather = (namespace, query, queue := asyncio.Queue()), self._weather
-        for change in self._api.history[plural]:
-            if change[0] > int(version) and _selects(namespace, query, change[1]):
-                queue.put_nowait(change)
+        for changed_at, *change in self._api.history[plural]:
+            if changed_at > int(version):
+                _notify(watcher, *change)
         self._api.watchers[plural].append(watcher)
         try:
             while True:
                 async with asyncio.timeout(60):
-                    *_, event = await queue.get()
+                    event = await queue.get()
                 if weather.happens(weather.lag):
                     await asyncio.sleep(weather.rng.uniform(0, 12))
                     if weather.happens(0.3):

@@ -1,5 +1,7 @@
 """Slurm and the cloud, behind the production interfaces, over the state that the lab's stand-ins keep."""
 
+from msgspec.structs import replace
+
 from gresgate.core.jobs import Gone, Job, Phase, Tag
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation
 from gresgate.core.slurm_nodes import SlurmNode
@@ -14,7 +16,9 @@ LONGEST_STALL = 2
 _STATES = {"PROVISIONING": "CREATING", "RUNNING": "RUNNING", "STOPPING": "STOPPING", "ERROR": "FAILED"}
 
 
-class SlurmClient:
+class FirstSlurmClient:
+    """Written to the protocol of the first release, and to the fields that a job had then."""
+
     def __init__(self, world, after_write):
         self._world, self._cluster = world, world.slurm
         self._link = Link(world.weather, SlurmError("the reply was lost"), LONGEST_STALL, after_write)
@@ -36,14 +40,11 @@ class SlurmClient:
         return await self._call(lambda: {job.id: self._cluster.states_of(job) for job in self._cluster.jobs.values()})
 
     async def job(self, job_id, user=None):
-        def describe():
-            if (job := self._cluster.jobs.get(job_id)) is None:
-                return Gone()
-            states, excluded = self._cluster.states_of(job), frozenset(job.excluded)
-            known = job.id, states, job.user, Tag.read(job.comment), tuple(job.nodes), excluded, job.restarts
-            return Job(*known, submit_time=int(job.submitted))
+        return await self._call(lambda: self._described(job) if (job := self._cluster.jobs.get(job_id)) else Gone())
 
-        return await self._call(describe)
+    def _described(self, job):
+        states, excluded = self._cluster.states_of(job), frozenset(job.excluded)
+        return Job(job.id, states, job.user, Tag.read(job.comment), tuple(job.nodes), excluded, job.restarts)
 
     async def submit(self, spec):
         job = SimJob(
@@ -53,11 +54,6 @@ class SlurmClient:
 
     async def exclude(self, job, nodes):
         await self._call(lambda: setattr(self._cluster.job(job.id), "excluded", set(nodes)), writes=True)
-
-    async def finish(self, job, exit_code):
-        if job.phase is not Phase.RUNNING:
-            raise Refused("it runs no script")
-        await self._end(job, "FAILED" if exit_code else "COMPLETED")
 
     async def cancel(self, job):
         await self._end(job, "CANCELLED")
@@ -86,6 +82,16 @@ class SlurmClient:
 
     async def undrain(self, name):
         await self.drain(name, "")
+
+
+class SlurmClient(FirstSlurmClient):
+    def _described(self, job):
+        return replace(super()._described(job), submit_time=int(job.submitted))
+
+    async def finish(self, job, exit_code):
+        if job.phase is not Phase.RUNNING:
+            raise Refused("it runs no script")
+        await self._end(job, "FAILED" if exit_code else "COMPLETED")
 
 
 class CloudClient:
