@@ -68,8 +68,10 @@ def test_a_pod_without_gpus_and_a_daemon_sets_pod_get_no_job(lab, hpc, slurm):
     spec = {"selector": {"matchLabels": {"app": "a"}}, "template": template}
     lab.api.create(paths.namespaced("apps/v1", "hpc", "daemonsets"), {"metadata": {"name": "agent"}, "spec": spec})
     hpc.create("plain", {"cpu": 1})
-    wait_for(lambda: [pod["status"]["phase"] for pod in hpc.pods()] == ["Running"] * 2, "both to run")
-    assert slurm.live_jobs() == []
+    hpc.until_ready("plain")
+    (daemon,) = wait_for(lambda: {pod["metadata"]["name"] for pod in hpc.pods()} - {"plain"}, "the DaemonSet's pod")
+    hpc.until_waiting(daemon, "NoSlurmJob")
+    assert (hpc.node_of(daemon), slurm.live_jobs()) == ("", [])
 
 
 def test_the_job_is_sized_from_the_final_pod(hpc, slurm):
