@@ -7,6 +7,8 @@ import msgspec
 
 from gresgate.core import names
 from gresgate.core.jobless import OFF_SLURM
+from gresgate.core.profiles import usual_spelling
+from gresgate.core.quantities import count
 from gresgate.webhook.needs import Needs
 
 Json = dict[str, Any]
@@ -36,6 +38,8 @@ def mutated(original: Json, needs: Needs, claim: str) -> Json:
             spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
     if needs.slices_in:
         _add_claim(spec, claim, needs.slices_in)
+    for profile in needs.old_spellings:
+        _rename_resource(spec, names.MIG_PREFIX + profile, names.MIG_PREFIX + usual_spelling(profile))
     return pod
 
 
@@ -112,6 +116,13 @@ def _add_claim(spec: Json, claim: str, containers: tuple[str, ...]) -> None:
         if container.get("name") in containers:
             reference = {"name": names.CLAIM_REFERENCE, "request": container["name"]}
             container["resources"].setdefault("claims", []).append(reference)
+
+
+def _rename_resource(spec: Json, old: str, new: str) -> None:
+    for container in _containers(spec):
+        for part in ("requests", "limits"):
+            if old in (asked := container.get("resources", {}).get(part, {})):
+                asked[new] = str(count(asked.pop(old)) + count(asked.get(new, 0)))
 
 
 def _containers(spec: Json) -> Iterator[Json]:

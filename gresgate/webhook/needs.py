@@ -14,6 +14,7 @@ from gresgate.core.job_settings import read_settings, within_bounds
 from gresgate.core.manifest import PodManifest, PodSpec
 from gresgate.core.pod import job_notes
 from gresgate.core.pools.tpus import tpu_slice
+from gresgate.core.profiles import usual_spelling
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")
@@ -25,6 +26,7 @@ class Needs(NamedTuple):
     slices_in: tuple[str, ...] = ()  # the containers that get carved slices
     warnings: tuple[str, ...] = ()
     pool: bool = False
+    old_spellings: tuple[str, ...] = ()  # the profiles to rename, so that a quota on the usual name counts them
 
     @property
     def gate(self) -> bool:
@@ -56,7 +58,10 @@ def needs_of(
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
     if job or pool or containers:
         warnings += _scheduler_warnings(spec.scheduler_name, settings.webhook.replaceable_schedulers)
-    return Needs(job, containers, tuple(warnings), pool)
+    # The scheduler ignores only the listed names, so a pod keeps its own where the usual one is not among them.
+    listed = settings.mig.profiles
+    old = {r.profile for r in carved if (usual := usual_spelling(r.profile)) != r.profile and usual in listed}
+    return Needs(job, containers, tuple(warnings), pool, tuple(sorted(old)))
 
 
 def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:

@@ -192,6 +192,14 @@ def test_restricted_pod_security_and_a_quota_on_slices_work_as_before(lab):
         user.create("second", {}, **spec)
 
 
+def test_a_quota_on_a_profile_counts_its_old_spelling_too(lab):
+    user, quotas = namespace(lab, "rationed"), paths.namespaced("v1", "rationed", "resourcequotas")
+    lab.api.create(quotas, {"metadata": {"name": "none"}, "spec": {"hard": {"requests.nvidia.com/mig-7g.80gb": "0"}}})
+    wait_for(lambda: lab.api.get(f"{quotas}/none")["status"].get("used"), "the quota to be counted")
+    with pytest.raises(ApiError, match="exceeded quota"):
+        user.create("large", {"7g.79gb": 1})
+
+
 def test_a_refused_claim_is_shown_and_blocks_nobody(lab, mig):
     user = namespace(lab, "no-claims")
     quotas = paths.namespaced("v1", "no-claims", "resourcequotas")

@@ -9,9 +9,13 @@ from prometheus_client import generate_latest
 from gresgate.agent.carver import Carver
 from gresgate.agent.metrics import SliceOwners
 from gresgate.core.gpu_node import GpuNode, GpuNodeSpec, Place
+from gresgate.core.profiles import parse_profile, usual_spelling
 from gresgate.core.records import Metadata
 from gresgate.core.rivals import RIVALS
+from gresgate.lab.install import render
 from gresgate.lab.played import host as played
+from gresgate.lab.played.models import MODELS
+from gresgate.lab.source import CHART
 from gresgate.nvml.driver import Nvml
 from tests.support.fake_nvml import fake_nvml
 from tests.support.records import allocations_for, ready_node, slice_pod
@@ -50,3 +54,19 @@ def test_the_manuals_query_gives_each_pod_dcgms_figure_for_its_own_slice(tmp_pat
 
 def test_the_manual_has_the_label_for_each_rival():
     assert [rival.name for rival in RIVALS if f"| {rival.name} | `{rival.node_label}`" not in MANUAL] == []
+
+
+def test_the_manuals_values_for_nri_mode_give_the_agent_its_annotation_and_no_runtime_class(tmp_path):
+    values = yaml.safe_load(re.search(r"```yaml\n(agent:.*?)```", MANUAL, re.S)[1])
+    required = {"installation": "site", "image": "gresgate:1", "scheduler": {"image": "kube-scheduler:1"}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values | required))
+    agent = next(item for item in render(tmp_path / "values.yaml") if item["kind"] == "DaemonSet")["spec"]["template"]
+    [container] = agent["spec"]["containers"]
+    assert list(agent["metadata"]["annotations"]) == [f"nvidia.cdi.k8s.io/container.{container['name']}"]
+    assert "runtimeClassName" not in agent["spec"]
+
+
+def test_the_chart_lists_the_profiles_that_the_gpu_operator_knows_and_those_of_the_labs_gpus():
+    listed = yaml.safe_load((CHART / "values.yaml").read_text())["mig"]["profiles"]
+    assert len({usual_spelling(name) for name in listed if parse_profile(name)}) >= 78
+    assert {profile.name for kind in MODELS.values() for profile in kind.model.profiles} <= set(listed)

@@ -14,20 +14,24 @@ from gresgate.lab.user import container
 from gresgate.webhook.routes import webhook_routes
 from tests.support.records import manifest
 
-SLURM = {"url": "http://slurm", "tokenFile": "token", "tenants": {"hpc": {"user": "alice"}}}
+SLURM = {
+    "url": "http://slurm",
+    "tokenFile": "token",
+    "tenants": {"hpc": {"user": "alice"}, "static": {"user": "bob", "mig": "Static"}},
+}
 SMALL = {"1g.10gb": 1}
 
 
-async def review(pod, namespace="mig"):
+async def review(pod, namespace="mig", **settings):
     app = FastAPI()
-    app.include_router(webhook_routes(Settings(installation="test", slurm=SLURM)))
+    app.include_router(webhook_routes(Settings(installation="test", slurm=SLURM, **settings)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://webhook") as client:
         reply = await client.post("/mutate", json={"request": {"uid": "1", "namespace": namespace, "object": pod}})
     return reply.json()["response"]
 
 
-async def admitted(pod, namespace="mig"):
-    return jsonpatch.apply_patch(pod, json.loads(b64decode((await review(pod, namespace))["patch"])))
+async def admitted(pod, namespace="mig", **settings):
+    return jsonpatch.apply_patch(pod, json.loads(b64decode((await review(pod, namespace, **settings))["patch"])))
 
 
 async def test_fields_that_gresgate_does_not_know_survive():
@@ -50,6 +54,22 @@ async def test_a_second_call_after_another_webhook_added_containers_leaves_one_o
         "istio-proxy": None,
         **{name: [{"name": names.CLAIM_REFERENCE, "request": name}] for name in ("main", "warm-up")},
     }
+
+
+@pytest.mark.parametrize(
+    ("asked", "namespace", "listed", "counted"),
+    [
+        ({"7g.79gb": 1}, "mig", ["7g.79gb", "7g.80gb"], {"7g.80gb": 1}),
+        ({"7g.79gb": 1, "7g.80gb": 2}, "hpc", ["7g.80gb"], {"7g.80gb": 3}),
+        ({"7g.79gb": 1}, "mig", ["7g.79gb"], {"7g.79gb": 1}),
+        ({"7g.79gb": 1}, "static", ["7g.79gb", "7g.80gb"], {"7g.79gb": 1}),
+    ],
+)
+async def test_a_carved_slice_is_counted_under_one_spelling_that_the_scheduler_knows(asked, namespace, listed, counted):
+    pod = manifest(asked, initContainers=[container(asked, "warm-up")])
+    spec = (await admitted(pod, namespace, mig={"profiles": listed}))["spec"]
+    for resources in (c["resources"] for c in spec["containers"] + spec["initContainers"]):
+        assert {name.removeprefix(names.MIG_PREFIX): int(n) for name, n in resources["limits"].items()} == counted
 
 
 async def test_a_pod_that_needs_nothing_gets_no_patch():
