@@ -6,7 +6,7 @@ a little, because slices leave. The best place for a new slice is the one that l
 """
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from gresgate.core.gpu_node import Model, Place, Profile
@@ -40,8 +40,9 @@ class Layout:
     def options(self, name: str) -> tuple[Option, ...]:
         """Every legal place for a slice, best first."""
         if name not in self._options:
-            profile = offered(self.model, name)
-            self._options[name] = tuple(sorted(self._places_for(profile), key=lambda o: o[:2])) if profile else ()
+            if not (profile := offered(self.model, name)):
+                return ()  # not remembered, for users can make up any number of names
+            self._options[name] = tuple(sorted(self._places_for(profile), key=lambda o: o[:2]))
         return self._options[name]
 
     def plus(self, profile: str, mask: int) -> "Layout":
@@ -86,12 +87,13 @@ def layout_of(model: Model, taken: Iterable[Place] = ()) -> Layout:
     return layout
 
 
+@lru_cache(maxsize=1024)
 def offered(model: Model, name: str) -> Profile | None:
     alike = (profile for profile in model.profiles if same_profile(profile.name, name))
     return min(alike, key=lambda profile: profile.name != name, default=None)
 
 
-@cache
+@cache  # bounded by the layouts that the hardware allows
 def _layout(model: Model, masks: tuple[int, ...], scarce: tuple[str, ...]) -> Layout:
     return Layout(model, masks, scarce)
 

@@ -1,5 +1,8 @@
 """Where slices go."""
 
+import gc
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +11,7 @@ from gresgate.core.admission import decide
 from gresgate.core.geometry import layout_of
 from gresgate.core.gpu_node import Place
 from gresgate.core.packing import pack
+from gresgate.core.profiles import parse_profile
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
 from tests.support.records import carved, inventory_of, slice_pod
@@ -47,6 +51,18 @@ def test_the_hardware_takes_whatever_is_packed(data, model, gpus):
 )
 def test_slices_that_fill_a_gpu_in_only_one_way_are_found(profiles):
     assert pack({"gpu": layout_of(H100)}, profiles)
+
+
+def test_profile_names_that_users_make_up_take_bounded_memory():
+    def blocks_after_asking_for(compute):
+        for gigabytes in range(1, 5000):
+            assert not layout_of(H100).options(name := f"{compute}g.{gigabytes}gb")
+            assert parse_profile(name).gigabytes == gigabytes
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    full = blocks_after_asking_for(8)
+    assert blocks_after_asking_for(9) - full < 1000
 
 
 def test_fourteen_small_pods_touch_two_gpus_of_sixteen():
