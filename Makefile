@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-systems test-simulation lint crds
+.PHONY: demo test test-long test-systems test-simulation lint crds
 
 demo: .venv/lab
 	$(BIN)/gresgate demo
@@ -11,10 +11,13 @@ test: .venv/dev
 	$(MAKE) --no-print-directory --jobs 2 --keep-going test-systems test-simulation
 
 test-systems: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/simulation
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/simulation -m 'not long'
 
 test-simulation: .venv/dev
-	nice -n 19 $(BIN)/pytest --quiet tests/simulation
+	nice -n 19 $(BIN)/pytest --quiet tests/simulation -m 'not long'
+
+test-long: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
 
 lint: .venv/dev
 	$(BIN)/ruff check .

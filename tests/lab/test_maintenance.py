@@ -49,6 +49,7 @@ def test_an_observer_says_what_it_would_do_and_does_none_of_it(lab, mig, hpc, sl
     usual = config.read_text()
     lab.stop("gresgate")
     config.write_text(usual.replace("observeOnly: false", "observeOnly: true"))
+    lab.api.patch(paths.KEEP_OFF_SLURM, {"spec": {"validationActions": ["Audit"]}})  # the chart would leave it out
     lab.start("gresgate")
     try:
         slurm.scancel(hpc.job_of("orphan"))
@@ -66,6 +67,7 @@ def test_an_observer_says_what_it_would_do_and_does_none_of_it(lab, mig, hpc, sl
         patch_node(lab, "hpc-1", {"spec": {"unschedulable": False}})
         lab.stop("gresgate")
         config.write_text(usual)
+        lab.api.patch(paths.KEEP_OFF_SLURM, {"spec": {"validationActions": ["Deny"]}})
         lab.start("gresgate")
 
 

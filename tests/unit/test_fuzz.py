@@ -22,7 +22,7 @@ from gresgate.slurm import hosts
 from gresgate.slurm.api import SlurmError
 from gresgate.web import MAX_DEPTH, is_too_deep
 from gresgate.webhook.mutation import json_patch
-from gresgate.webhook.routes import _answer, _Request
+from gresgate.webhook.routes import _admit, _answer, _keep_off_slurm, _Request
 from tests.support.records import manifest
 
 PIECES = [
@@ -104,8 +104,13 @@ def test_a_pod_with_any_part_replaced_is_admitted_or_refused_with_a_message(path
         if isinstance(child := parent[key], dict | list) and child:
             parent, key = child, (sorted(child) if isinstance(child, dict) else range(len(child)))[step % len(child)]
     parent[key] = value
-    answer = _answer(_Request("1", namespace="hpc", object=holder["pod"]), SETTINGS, (), explain=None)
-    assert answer["allowed"] or answer["status"]["message"]
+    asked = _Request("1", namespace="hpc", object=holder["pod"])
+    for decide in (
+        lambda pod: _admit(asked, pod, SETTINGS, (), explain=None),
+        lambda pod: _keep_off_slurm(asked, pod, SETTINGS, node_named=lambda _: None),
+    ):
+        answer = _answer(asked, decide)
+        assert answer["allowed"] or answer["status"]["message"]
 
 
 @given(key=st.sampled_from(["installation", "webhook", "slurm", "pools", "mig"]), value=JSON, tail=TEXT)
