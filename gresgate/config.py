@@ -1,51 +1,78 @@
-"""The service's configuration: a YAML or JSON file, overridden by variables such as GRESGATE__SLURM__URL."""
+"""The service's configuration: a YAML or JSON file, overridden by variables such as GRESGATE__SLURM__URL.
+
+The chart's schema is generated from these models, so a key that the chart can set needs a type from `core.formats`.
+"""
 
 import ipaddress
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
+from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, Field, FilePath, ValidationError, field_validator, model_validator
+from pydantic import Field, FilePath, ValidationError, field_validator
 from pydantic.alias_generators import to_camel
 
-from gresgate.core import names
+from gresgate.core import formats, names, profiles
 from gresgate.core.errors import Invalid
+from gresgate.core.formats import Count, Flag, Format, ListOf, Name, Numbers, Schema, Seconds, Text, Whole, one_of
 from gresgate.core.pools.timing import PoolTiming
-from gresgate.core.profiles import parse_profile
-from gresgate.core.tenants import Seconds, Section, Tenant, UserName
+from gresgate.core.sections import Rule, Section
+from gresgate.core.tenants import Tenant, UserName
 from gresgate.documents import documents_in
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"
+_CENTURY = 100 * 365 * 86400
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
+_PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
+_SLURMRESTD = Format(
+    "slurmrestd's address; write it like https://slurm.example:6820. "
+    "It must not hold credentials; use tokenFile or keyFile",
+    rf"(?:\s*(?i:https?)://(?:[^\s/?#@:\[\]]+|\[[\w:.%]+\])(?::(?:{_PORT})?)?(?:/[^\s?#]*)?\s*)?",
+    read=lambda url: re.sub(r"/slurm/v0\.0\.\d+$", "", str(url).strip().rstrip("/")),
+    secret=True,
+)
+_INSTALLATION = Format("a name of lower-case letters, digits and dashes, like prod", formats.DNS_LABEL, Numbers(0))
+_HOST = Format("a host's name or address", r"[^,\s]+")
+_SCHEDULER = Format("a scheduler's name, in which * stands for anything", r"[^,\s]+")
+_PROFILE = Format(profiles.WANTED, profiles.PATTERN)
+_GRES = Format("a GRES name in lower case, like mig", "[a-z][a-z0-9_]*")
+_GKE_CLUSTER = Format(
+    "a cluster's full name, projects/PROJECT/locations/LOCATION/clusters/NAME",
+    r"projects/[\w.:-]+/locations/[\w-]+/clusters/[\w-]+",
+)
 
-def _profile(name: str) -> str:
-    parse_profile(name)
-    return name
+
+def _has(key: str, pattern: str = ".") -> Schema:
+    """Matches a section whose key is set: to text with the pattern in it, or to anything else that is true."""
+    return {"required": [key], "properties": {key: {"not": {"enum": [None, False, 0]}, "pattern": pattern}}}
+
+
+_USES_PYSLURM = _has("backend", "^(?i:pyslurm)$")
 
 
 class WebhookSettings(Section):
     host: str = "127.0.0.1"
     port: Port = 9443
-    server_names: tuple[str, ...] = Field(("127.0.0.1",), min_length=1)
+    server_names: Annotated[tuple[str, ...], ListOf(_HOST)] = Field(("127.0.0.1",), min_length=1)
     secret: str = "gresgate-tls"
     configuration: str = "gresgate"
     authority_seconds: Seconds = 3650 * 86400
     certificate_seconds: Seconds = 90 * 86400
     overlap_seconds: Seconds = 600
     # Schedulers that only tune the stock one, and lose nothing essential when ours takes their pods.
-    replaceable_schedulers: tuple[str, ...] = ("default-scheduler", "*-user-scheduler")
+    replaceable_schedulers: Annotated[tuple[str, ...], ListOf(_SCHEDULER)] = ("default-scheduler", "*-user-scheduler")
 
-    @model_validator(mode="after")
-    def _can_overlap(self) -> Self:
-        if not 4 * self.overlap_seconds <= self.certificate_seconds <= self.authority_seconds <= 100 * 365 * 86400:
-            raise Invalid("certificateSeconds must lie between four overlaps and authoritySeconds, at most a century")
-        return self
+    rules = (
+        Rule(
+            "certificateSeconds must lie between four overlaps and authoritySeconds, at most a century",
+            lambda lives: 4 * lives.overlap_seconds <= lives.certificate_seconds <= lives.authority_seconds <= _CENTURY,
+            schema=None,
+        ),
+    )
 
 
 class ExtenderSettings(Section):
@@ -66,87 +93,84 @@ class StatusSettings(Section):
 
 
 class MigSettings(Section):
-    profiles: tuple[Annotated[str, AfterValidator(_profile)], ...] = ()
+    profiles: Annotated[tuple[str, ...], ListOf(_PROFILE)] = ()
     reserve_after_seconds: Seconds = 120
     unschedulable_seconds: Seconds = 30
 
 
 class SlurmSettings(Section):
-    backend: Annotated[str, Field(pattern="^(rest|pyslurm)$")] = "rest"
-    url: str = ""
-    token_file: Path | None = None
-    key_file: Path | None = None
-    ca_file: FilePath | None = None
+    backend: Annotated[str, one_of("rest", "pyslurm")] = "rest"
+    url: Annotated[str, _SLURMRESTD] = ""
+    token_file: Annotated[Path, formats.FILE] | None = None
+    key_file: Annotated[Path, formats.FILE] | None = None
+    ca_file: Annotated[FilePath, formats.FILE] | None = None
     user: UserName = "slurm"
     timeout_seconds: Seconds = 5
     poll_seconds: Seconds = 0.5
     node_poll_seconds: Seconds = 10
-    kill_wait_seconds: int = Field(30, ge=0)
+    kill_wait_seconds: Whole = 30
     bind_seconds: Seconds = 60
     dead_node_seconds: Seconds = 300
     warn_seconds: Seconds = 300
-    mig_gres: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")] = "mig"
-    drain_cordoned: bool = True
-    taint_nodes: bool = False
-    exempt_namespaces: tuple[str, ...] = ("kube-system",)
-    register_nodes: bool = False
-    tenants: dict[str, Tenant] = {}
+    mig_gres: Annotated[str, _GRES] = "mig"
+    drain_cordoned: Flag = True
+    taint_nodes: Flag = False
+    exempt_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ("kube-system",)
+    register_nodes: Flag = False
+    tenants: dict[Annotated[str, formats.NAMESPACE], Tenant] = {}
 
-    @field_validator("url")
-    @classmethod
-    def _is_http(cls, url: str) -> str:
-        parts = urlsplit(url.strip())
-        if parts.username:
-            raise Invalid("the URL must not hold credentials; use tokenFile or keyFile")
-        if url and (parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.port == 0):
-            raise Invalid(f"{url!r} is not slurmrestd's address; write it like https://slurm.example:6820")
-        return re.sub(r"/slurm/v0\.0\.\d+$", "", url.strip().rstrip("/"))
-
-    @model_validator(mode="after")
-    def _can_connect(self) -> Self:
-        if self.backend == "rest" and not self.url:
-            raise Invalid("url is missing")
-        if self.backend == "rest" and (self.token_file is None) == (self.key_file is None):
-            raise Invalid("give exactly one of tokenFile and keyFile")
-        return self
+    rules = (
+        Rule(
+            "url is missing; give slurmrestd's address, like https://slurm.example:6820",
+            lambda slurm: slurm.backend == "pyslurm" or slurm.url,
+            {"anyOf": [_USES_PYSLURM, _has("url")]},
+        ),
+        Rule(
+            "give exactly one of tokenFile and keyFile",
+            lambda slurm: slurm.backend == "pyslurm" or (slurm.token_file is None) != (slurm.key_file is None),
+            {"anyOf": [_USES_PYSLURM, {"oneOf": [_has("tokenFile"), _has("keyFile")]}]},
+        ),
+    )
 
 
 class GkeSettings(Section):
-    cluster: Annotated[str, Field(pattern=r"^projects/[\w.:-]+/locations/[\w-]+/clusters/[\w-]+$")]
-    zone: Annotated[str, Field(min_length=1)]
-    node_service_account: str = ""
-    endpoint: str = ""
-    anonymous: bool = False
+    cluster: Annotated[str, _GKE_CLUSTER]
+    zone: Name
+    node_service_account: Text = ""
+    endpoint: Text = ""
+    anonymous: Flag = False
 
-    @model_validator(mode="after")
-    def _keeps_credentials_safe(self) -> Self:
-        if self.endpoint.startswith("http://") and not self.anonymous:
-            raise Invalid("credentials must not travel over http://; use https://, or set anonymous")
-        return self
+    rules = (
+        Rule(
+            "credentials must not travel over http://; use https:// in endpoint, or set anonymous",
+            lambda gke: gke.anonymous or not gke.endpoint.lower().startswith("http://"),
+            {"anyOf": [_has("anonymous", f"^{formats.ON}$"), {"not": _has("endpoint", "^(?i:http)://")}]},
+        ),
+    )
 
 
 class Template(Section):
-    api_group: str
-    kind: str
+    api_group: Text
+    kind: Name
 
 
 class NamedTemplate(Template):
-    name: str
+    name: Name
 
 
 class ClusterApiSettings(Section):
-    cluster: str
-    namespace: str
-    version: str
+    cluster: Name
+    namespace: Annotated[str, formats.NAMESPACE]
+    version: Text
     bootstrap: NamedTemplate
     infrastructure: Template
-    kubeconfig: FilePath | None = None
+    kubeconfig: Annotated[FilePath, formats.FILE] | None = None
 
 
 class PoolSettings(PoolTiming):
     poll_seconds: Seconds = 10
     sweep_seconds: Seconds = 60
-    deletions_at_once: int = Field(5, ge=1)
+    deletions_at_once: Count = 5
     gke: GkeSettings | None = None
     cluster_api: ClusterApiSettings | None = None
 
@@ -156,9 +180,9 @@ class PoolSettings(PoolTiming):
 
 
 class Settings(Section):
-    installation: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+    installation: Annotated[str, _INSTALLATION]
     namespace: str = names.NAMESPACE
-    observe_only: bool = False
+    observe_only: Flag = False
     kubeconfig: FilePath | None = None
     webhook: WebhookSettings = WebhookSettings()
     extender: ExtenderSettings = ExtenderSettings()
@@ -166,6 +190,11 @@ class Settings(Section):
     mig: MigSettings = MigSettings()
     slurm: SlurmSettings | None = None
     pools: PoolSettings = PoolSettings()
+
+    @field_validator("slurm", mode="before")
+    @classmethod
+    def _is_none_if_empty(cls, slurm: object) -> object:
+        return None if slurm == {} else slurm
 
     def tenant(self, namespace: str) -> Tenant | None:
         return self.slurm.tenants.get(namespace) if self.slurm else None
@@ -201,17 +230,24 @@ def settings_from(given: dict[str, Any], environment: Mapping[str, str], source:
         for variable, value in sorted(environment.items()):
             if variable.startswith(_ENVIRONMENT_PREFIX):
                 _override(given, variable.removeprefix(_ENVIRONMENT_PREFIX).lower().split("__"), value)
-        return Settings.model_validate(given)
+        return Settings.model_validate(given, context=formats.AS_WRITTEN)
 
 
 @contextmanager
 def _naming(source: str) -> Iterator[None]:
     try:
         yield
-    except ValidationError as error:
-        raise Invalid(f"{source}: {'; '.join(_explain(problem) for problem in error.errors())}") from None
-    except (OSError, UnicodeError, yaml.YAMLError, RecursionError, Invalid) as error:
-        raise Invalid(f"{source}: {error}") from None
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
+        raise Invalid(f"{source}: {_describe(error)}") from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(_explain(problem) for problem in error.errors())
+    if isinstance(error, yaml.MarkedYAMLError):  # its own text quotes the line, which may hold a password
+        parts = (error.context, error.context_mark), (error.problem, error.problem_mark)
+        return ", ".join(f"{words} at line {at.line + 1}" if at else words for words, at in parts if words)
+    return str(error)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -232,8 +268,8 @@ def _override(section: dict[str, Any], keys: list[str], value: str) -> None:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    where = ".".join(map(str, problem["loc"]))
+    where = ".".join(str(step) for step in problem["loc"] if step != "[key]")
     if problem["type"] == "value_error":
         return f"{where}: {problem['ctx']['error']}".removeprefix(": ")
-    given = "" if problem["type"] == "missing" else f", not {problem['input']!r:.80}"
+    given = "" if problem["type"] == "missing" else f", not {formats.shown(problem['input'])}"
     return f"{where}: {problem['msg']}{given}"

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from gresgate.core.errors import Invalid
 
-_PROFILE = re.compile(r"([1-9]\d?)g\.([1-9]\d{0,3})gb((?:[.-](?:me|gfx|all))*)", re.ASCII)
+PATTERN = r"([1-9]\d?)g\.([1-9]\d{0,3})gb((?:[.-](?:me|gfx|all))*)"
+WANTED = "a MIG profile; write it like 1g.10gb or 1g.10gb.me"
+
+_PROFILE = re.compile(PATTERN, re.ASCII)
 _IN_GRES_TYPE = re.compile(r"(?:.*_)?(\d+g\.\d+gb.*)", re.ASCII)
 # What some drivers have called the profiles of 80 GB GPUs. Elsewhere one gigabyte tells two real profiles apart.
 _OLD_SPELLINGS = {"3g.39gb": "3g.40gb", "4g.39gb": "4g.40gb", "7g.79gb": "7g.80gb"}
@@ -26,7 +29,7 @@ def parse_profile(name: str) -> ProfileName:
         raise Invalid(f"{name!r} is a compute instance, and gresgate carves whole slices; ask for {match[1]}")
     if name.endswith(".shared"):
         raise Invalid(f"{name!r} is time-sliced, and a slice has one owner; ask for {name.removesuffix('.shared')}")
-    raise Invalid(f"{name!r} is not a MIG profile; write it like 1g.10gb or 1g.10gb.me")
+    raise Invalid(f"{name!r} is not {WANTED}")
 
 
 def is_profile(name: str) -> bool:

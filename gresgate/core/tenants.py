@@ -1,49 +1,46 @@
 """What an admin allows the pods of one namespace in Slurm."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import BeforeValidator, PlainSerializer, SerializerFunctionWrapHandler, model_serializer
 
 from gresgate.core import durations
-from gresgate.core.errors import Invalid, suggestion
+from gresgate.core.errors import Invalid
+from gresgate.core.formats import ANY_NUMBER, QUOTE_IT, Flag, Format, ListOf, Numbers, Whole, one_of
 from gresgate.core.quantities import amount, mebibytes
 from gresgate.core.seats import Isolation
+from gresgate.core.sections import Rule, Section
 
 _SMALLEST_CLOCK_TIME = 3600  # what YAML 1.1 makes of an unquoted 1:00:00
 
 
-class Section(BaseModel):
-    """A part of the configuration."""
-
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True, coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, given: object) -> object:
-        known = {to_camel(name) for name in cls.model_fields}
-        for key in given if isinstance(given, dict) else ():
-            if key not in known and key not in cls.model_fields:
-                raise Invalid(f"unknown key {key!r}; {suggestion(str(key), known)}")
-        return given
+def _unless_in_seconds(time: object) -> object:
+    if isinstance(time, int | float) and time >= _SMALLEST_CLOCK_TIME:
+        raise Invalid(f"{time} may be an unquoted H:MM:SS that YAML turned into seconds; put the time in quotes")
+    return time
 
 
-def _minutes(value: object) -> int:
-    if isinstance(value, int | float) and value >= _SMALLEST_CLOCK_TIME:
-        raise Invalid(f"{value} may be an unquoted H:MM:SS that YAML turned into seconds; put the time in quotes")
-    return durations.minutes(str(value))
+_TIME = Format(
+    f"{durations.WANTED}. Put {_SMALLEST_CLOCK_TIME} minutes or more in quotes",
+    durations.PATTERN,
+    Numbers(0, _SMALLEST_CLOCK_TIME - 1),
+    read=lambda time: durations.minutes(str(time)),
+)
+# A bare number would be bytes to Kubernetes and megabytes to Slurm.
+_SIZE = Format(
+    "a size with its unit, like 512Mi, 8G or 16Gi",
+    r"(?:[1-9]\d{0,11}(?:\.\d{1,9})?|0\.\d{0,2}[1-9]\d{0,6})[MGT]i?",
+    read=lambda size: mebibytes(amount(str(size))),
+)
+_USER = Format("a Slurm user's name, like alice", r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", Numbers(0))
+_NAME = Format(f"a name without spaces, {QUOTE_IT}", r"[^,\s]+", ANY_NUMBER)
+_ACCOUNT = Format(f"an account's name, {QUOTE_IT}", r"[^,\s]+(?: +[^,\s]+)*", ANY_NUMBER)
+_ALLOWS_ALL = "to allow whatever Slurm allows the user"
 
-
-def _mebibytes(value: object) -> int:
-    if amount(str(value)) < 2**20:
-        raise Invalid(f"{value!r} counts bytes and is less than 1Mi; give a unit, like 8G or 16Gi")
-    return mebibytes(amount(str(value)))
-
-
-Mebibytes = Annotated[int, BeforeValidator(_mebibytes)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Minutes = Annotated[int, BeforeValidator(_minutes)]
-UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}$")]
+Mebibytes = Annotated[int, _SIZE, PlainSerializer(lambda size: f"{size}Mi")]
+Minutes = Annotated[int, _TIME, BeforeValidator(_unless_in_seconds)]
+UserName = Annotated[str, _USER]
+_Allowed = Annotated[tuple[str, ...] | None, ListOf(_NAME, _ALLOWS_ALL)]
 
 
 class Tenant(Section):
@@ -51,20 +48,28 @@ class Tenant(Section):
     the default."""
 
     user: UserName
-    accounts: tuple[str, ...] | None = None
-    partitions: tuple[str, ...] | None = None
-    qos: tuple[str, ...] | None = None
-    reservations: tuple[str, ...] | None = None
+    accounts: Annotated[tuple[str, ...] | None, ListOf(_ACCOUNT, _ALLOWS_ALL)] = None
+    partitions: _Allowed = None
+    qos: _Allowed = None
+    reservations: _Allowed = None
     time_limit: Minutes | None = None
     max_time_limit: Minutes | None = None
     default_memory: Mebibytes | None = None
-    max_priority: int = Field(0, ge=0)
-    all_pods: bool = False
-    mig: Literal["Dynamic", "Static"] = "Dynamic"
-    isolation: Isolation = "User"
+    max_priority: Whole = 0
+    all_pods: Flag = False
+    mig: Annotated[Literal["Dynamic", "Static"], one_of("Dynamic", "Static")] = "Dynamic"
+    isolation: Annotated[Isolation, one_of(*get_args(Isolation))] = "User"
 
-    @model_validator(mode="after")
-    def _default_is_within_bound(self) -> Self:
-        if self.time_limit and self.max_time_limit and self.time_limit > self.max_time_limit:
-            raise Invalid("timeLimit is longer than maxTimeLimit")
-        return self
+    rules = (
+        Rule(
+            "timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other",
+            lambda tenant: (tenant.time_limit or 0) <= (tenant.max_time_limit or durations.UNLIMITED),
+            schema=None,
+        ),
+    )
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _as_a_file_has_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leaves out the lists that are not set, since a file may not give them as null."""
+        lists = ("accounts", "partitions", "qos", "reservations")
+        return {key: value for key, value in dump(self).items() if value is not None or key not in lists}

@@ -3,16 +3,16 @@
 import json
 import re
 from pathlib import Path
-from typing import get_args, get_origin
 
 import pytest
 import yaml
 
 from gresgate.config import Settings, SlurmSettings, load_settings
 from gresgate.core.errors import Invalid
-from gresgate.core.tenants import Section
+from gresgate.core.tenants import Tenant
 from gresgate.slurm.api import SlurmError
 from gresgate.slurm.tokens import current_token
+from tests.support.settings import fields_of
 
 CLEAN = """\
 installation: prod
@@ -95,17 +95,21 @@ def test_what_is_no_token_is_neither_sent_nor_shown(tmp_path):
     assert "secret" not in str(refusal.value)
 
 
-def keys_of(section, prefix=""):
-    for field in section.model_fields.values():
-        kinds = (field.annotation, *get_args(field.annotation))
-        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
-        if inner:
-            yield from keys_of(inner, f"{prefix}{field.alias}.{'NAMESPACE.' * (get_origin(field.annotation) is dict)}")
-        else:
-            default = None if field.is_required() else field.default
-            yield prefix + field.alias, "" if default in (None, "") else json.dumps(default).strip('"')
+def test_what_check_prints_can_be_loaded_again(load):
+    settings = load(CLEAN + "      defaultMemory: 8G\n")
+    assert settings.tenant("physics").default_memory == 7630
+    assert load(settings.model_dump_json(by_alias=True)) == settings == Settings(**settings.model_dump())
+
+
+def test_a_program_may_give_none_for_a_list_that_is_left_out():
+    assert Tenant(user="alice", partitions=None, qos={"high"}) == Tenant(user="alice", qos=["high"])
+
+
+def shown_default(field):
+    return "" if field.is_required() or field.default in (None, "") else json.dumps(field.default).strip('"')
 
 
 def test_the_manual_lists_every_key_with_its_default():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? ?\|", manual, re.M)) == dict(keys_of(Settings))
+    defaults = {key: shown_default(field) for key, field in fields_of(Settings)}
+    assert dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? ?\|", manual, re.M)) == defaults

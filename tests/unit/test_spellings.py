@@ -69,6 +69,11 @@ def test_a_profile_that_cannot_be_carved_is_refused_by_name(profile, fix):
 
 
 TIMES = {
+    "4 hours": 240,
+    "1 Day 12 hrs": 2160,
+    "90 min": 90,
+    "1h 30m": 90,
+    "61 seconds": 2,
     "90": 90,
     "90:30": 91,
     "4:00:00": 240,
@@ -87,7 +92,7 @@ def test_times(text):
     assert durations.minutes(text) == TIMES[text]
 
 
-@pytest.mark.parametrize("text", ["", "soon", "-5", "1.5h", "1:2:3:4", "999999999d"])
+@pytest.mark.parametrize("text", ["", "soon", "-5", "1.5h", "1:2:3:4", "2 months", "10ms", "999999999d"])
 def test_a_bad_time_is_refused_with_the_forms(text):
     with pytest.raises(Invalid, match="4:00:00"):
         durations.minutes(text)

@@ -20,7 +20,7 @@ data:
   gresgate.yaml: |
     installation: {{ required "set installation to a name that no other gresgate on your Slurm has" .Values.installation | quote }}
     namespace: {{ .Release.Namespace | quote }}
-    observeOnly: {{ .Values.observeOnly }}
+    observeOnly: {{ include "gresgate.on" .Values.observeOnly | default "false" }}
     webhook:
       host: "::"
       secret: {{ .Values.webhook.secret | default "gresgate-tls" | quote }}
@@ -52,7 +52,7 @@ data:
           - name: NodeResourcesFit
             args:
               ignoredResources:
-                {{- range .Values.mig.profiles }}
+                {{- range regexFindAll "[0-9]+g[a-z0-9.-]+" (toJson .Values.mig.profiles) -1 }}
                 - {{ printf "nvidia.com/mig-%s" . | quote }}
                 {{- end }}
     extenders:

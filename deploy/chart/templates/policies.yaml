@@ -106,7 +106,7 @@ spec:
     - expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [request.name]
       message: an agent reports only on its own node
 {{- include "gresgate.binding" "gresgate-own-node-only" }}
-{{- if and .Values.slurm (not .Values.observeOnly) }}
+{{- if and .Values.slurm (not (include "gresgate.on" .Values.observeOnly)) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -7,7 +7,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     # It can fail closed, because the conditions below send it only pods that concern it.
-    failurePolicy: {{ ternary "Ignore" "Fail" .Values.observeOnly }}
+    failurePolicy: {{ if include "gresgate.on" .Values.observeOnly }}Ignore{{ else }}Fail{{ end }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       {{- with .Values.webhook.url }}
@@ -25,7 +25,7 @@ webhooks:
     {{- $everyPod := list }}
     {{- range $namespace, $tenant := .Values.slurm.tenants }}
     {{- $tenants = append $tenants $namespace }}
-    {{- if regexMatch "(?i)^(true|yes|on|1|t|y)$" (toString $tenant.allPods) }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
+    {{- if include "gresgate.on" $tenant.allPods }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
     {{- end }}
     matchConditions:
       - name: not-a-mirror-pod

@@ -1,4 +1,5 @@
-from gresgate.core.tenants import Seconds, Section
+from gresgate.core.formats import Seconds
+from gresgate.core.sections import Section
 
 _LONGEST_BACK_OFF = 64  # times the first
 

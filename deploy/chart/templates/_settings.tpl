@@ -1,0 +1,27 @@
+{{/* Reads values that the schema has let through in more than one spelling, as the service does. */}}
+
+{{/* Gives "true" for a flag that is on, and otherwise nothing. */}}
+{{- define "gresgate.on" -}}
+{{- if regexMatch "^(?i:true|yes|on|1|t|y)$" (toString .) }}true{{ end }}
+{{- end }}
+
+{{/* Gives the seconds of a time limit, or 0 if there is none. */}}
+{{- define "gresgate.seconds" -}}
+{{- $text := toString . | lower | trim }}
+{{- $units := list 60 1 }}
+{{- if regexMatch "[a-z]" $text }}
+  {{- $units = list }}
+  {{- range regexFindAll "[0-9] *[dhms]" $text -1 }}
+    {{- $units = append $units (get (dict "d" 86400 "h" 3600 "m" 60 "s" 1) (trunc -1 .)) }}
+  {{- end }}
+{{- else if contains "-" $text }}
+  {{- $units = list 86400 3600 60 1 }}
+{{- else if regexMatch ":.*:" $text }}
+  {{- $units = list 3600 60 1 }}
+{{- end }}
+{{- $seconds := 0 }}
+{{- range $position, $number := regexFindAll "[0-9]+" $text -1 }}
+  {{- $seconds = add $seconds (mul (atoi $number) (index $units $position)) }}
+{{- end }}
+{{- $seconds }}
+{{- end }}

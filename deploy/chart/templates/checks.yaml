@@ -1,0 +1,24 @@
+{{- /* The rules of the service's configuration that compare numbers, which values.schema.json cannot do. */}}
+
+{{- $unlimited := 4294967295 }}
+{{- range $namespace, $tenant := .Values.slurm.tenants }}
+  {{- $minutes := dict }}
+  {{- range $key := list "timeLimit" "maxTimeLimit" }}
+    {{- $seconds := include "gresgate.seconds" (get $tenant $key) | int64 }}
+    {{- if ge $seconds (mul (sub $unlimited 1) 60) }}
+      {{- fail (printf "slurm.tenants.%s.%s is more than Slurm can count; write UNLIMITED" $namespace $key) }}
+    {{- end }}
+    {{- $_ := set $minutes $key (div (add $seconds 59) 60 | default $unlimited) }}
+  {{- end }}
+  {{- if and (not (kindIs "invalid" $tenant.timeLimit)) (gt $minutes.timeLimit $minutes.maxTimeLimit) }}
+    {{- fail (printf "slurm.tenants.%s: timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other" $namespace) }}
+  {{- end }}
+{{- end }}
+
+{{- $lives := dict "overlapSeconds" 600.0 "certificateSeconds" 7776000.0 "authoritySeconds" 315360000.0 }}
+{{- range $key, $seconds := .Values.webhook.rotation }}
+  {{- $_ := set $lives $key (toString $seconds | trim | replace "_" "" | float64) }}
+{{- end }}
+{{- if or (gt (mulf 4 $lives.overlapSeconds) $lives.certificateSeconds) (gt $lives.certificateSeconds $lives.authoritySeconds) (gt $lives.authoritySeconds 3153600000.0) }}
+  {{- fail "webhook.rotation: certificateSeconds must lie between four overlaps and authoritySeconds, at most a century" }}
+{{- end }}
