@@ -207,7 +207,7 @@ def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
         "tenants",
         "slurm-guard",
         "slurm-node-labels",
-        *(f"slurm-{n}" for n in ("token", "partitions", "node-names", "kill-wait")),
+        *(f"slurm-{n}" for n in ("token", "partitions", "node-names", "kill-wait", "tenant", "memory")),
     }
     assert (expired["slurm-token"]["message"], expired["slurm"]["result"]) == ("It has expired", "failure")
 
