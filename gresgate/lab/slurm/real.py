@@ -124,7 +124,7 @@ class RealSlurm:
         shape, lines = self._plan.shape, []
         for node in shape.slurm_members:
             reach = "State=EXTERNAL" if shape.slurm_external else f"Port={self._plan.ports[f'slurmd-{node.name}']}"
-            size = f"Sockets=1 CoresPerSocket={CPUS} ThreadsPerCore=1 RealMemory={MEBIBYTES}"
+            size = f"CPUs={CPUS} Sockets=1 CoresPerSocket={CPUS} ThreadsPerCore=1 RealMemory={MEBIBYTES}"
             lines.append(f"NodeName={node.name} NodeAddr=127.0.0.1 {size} Gres={gres_of(node, shape)} {reach}\n")
         return "".join(lines) + "".join(f"PartitionName={name} Nodes=ALL {rest}\n" for name, rest in PARTITIONS.items())
 
@@ -136,9 +136,9 @@ class RealSlurm:
                 lines.append(f"NodeName={node.name} Name=mig Count={gres.units} Flags=CountOnly\n")
                 continue
             for index in range(gres.units):
-                device = self.folder / f"devices/gpu{index}"
-                device.touch()
-                lines.append(f"NodeName={node.name} Name=gpu Type={gres.type} File={device}\n")
+                (self.folder / f"devices/nvidia{index}").touch()
+            files = self.folder / f"devices/nvidia[0-{gres.units - 1}]"
+            lines.append(f"NodeName={node.name} Name=gpu Type={gres.type} File={files}\n")
         return "".join(lines)
 
 
