@@ -14,7 +14,9 @@ FROM ${BASE}
 COPY --from=build /source/requirements.txt /opt/
 RUN python -m venv /opt/gresgate && /opt/gresgate/bin/pip install --no-cache-dir -r /opt/requirements.txt
 COPY --from=build /source/dist /opt/dist
-RUN /opt/gresgate/bin/pip install --no-cache-dir --no-deps /opt/dist/*.whl
+# The import fails the build, and not the pods, if the base lacks a library.
+RUN /opt/gresgate/bin/pip install --no-cache-dir --no-deps /opt/dist/*.whl \
+  && /opt/gresgate/bin/python -c 'import gresgate.agent.main, gresgate.service'
 ENV PATH=/opt/gresgate/bin:/usr/local/bin:/usr/bin:/bin
 USER 65532:65532
 ENTRYPOINT ["gresgate"]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-systems test-simulation lint crds
+.PHONY: demo test test-long test-systems test-simulation image lint crds
 
 demo: .venv/lab
 	$(BIN)/gresgate demo
@@ -18,6 +18,9 @@ test-simulation: .venv/dev
 
 test-long: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
+
+image: .venv/lab
+	$(BIN)/gresgate lab image dist/gresgate-image.tar
 
 lint: .venv/dev
 	$(BIN)/ruff check .

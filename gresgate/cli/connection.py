@@ -19,7 +19,10 @@ Kubeconfig = Annotated[Path | None, typer.Option(show_default="$KUBECONFIG, or ~
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.", show_default="the current one")]
 Home = Annotated[str, typer.Option("--namespace", "-n", help="Where gresgate is installed.")]
 SlurmUrl = Annotated[
-    str | None, typer.Option(help="slurmrestd, as it is reached from here.", show_default="the installed one")
+    str | None,
+    typer.Option(
+        envvar="GRESGATE_SLURM_URL", help="slurmrestd, as it is reached from here.", show_default="the installed one"
+    ),
 ]
 SlurmTokenFile = Annotated[
     Path | None, typer.Option(help="From `scontrol token`.", show_default="the one in the chart's Secret")

@@ -72,13 +72,19 @@ def up(
     folder: Folder,
     mig_nodes: Annotated[int, typer.Option(min=0, max=5000, help="Carved nodes: mig-0...")] = 1,
     slurm_nodes: Annotated[int, typer.Option(min=0, max=2000, help="Slurm's nodes with whole GPUs: hpc-0...")] = 1,
-    slurm_mig_nodes: Annotated[int, typer.Option(min=0, max=2000, help="Slurm's carved nodes: hpc-mig-0...")] = 0,
+    slurm_mig_nodes: Annotated[
+        int | None,
+        typer.Option(min=0, max=2000, help="Slurm's carved nodes: hpc-mig-0...", show_default="0, or 1 with --site"),
+    ] = None,
     gpus: Annotated[int, typer.Option(min=1, max=16, help="GPUs a node.")] = 1,
     gpu_model: Annotated[str, typer.Option(help="h100-80gb, a100-40gb, a100-80gb, a30, h200, b200...")] = "h100-80gb",
     slurm: Slurm = None,
-    replicas: Annotated[int, typer.Option(min=1, max=9, help="Replicas of gresgate.")] = 1,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, max=9, help="Replicas of gresgate.", show_default="1, or 2 with --site")
+    ] = None,
     cloud: Annotated[CloudKind | None, typer.Option(help="Add a stand-in cloud, and namespace tpu.")] = None,
     accounting: Annotated[bool, typer.Option("--accounting", help="Add slurmdbd on MariaDB, with limits.")] = False,
+    site: Annotated[bool, typer.Option("--site", help="Run the image and the chart on a real kubelet.")] = False,
 ) -> None:
     """Start a lab in the background, and return when it is ready."""
     with in_lab():
@@ -90,13 +96,14 @@ def up(
         shape = Shape(
             mig_nodes,
             slurm_nodes,
-            slurm_mig_nodes,
+            int(site) if slurm_mig_nodes is None else slurm_mig_nodes,
             gpus=gpus,
             gpu_model=gpu_model,
             slurm=_slurm_to_use(slurm),
-            replicas=replicas,
+            replicas=replicas or (2 if site else 1),
             cloud=cloud is not None,
             accounting=accounting,
+            site=site,
         )
         lab = startup.up(folder, shape, lambda step: typer.echo(step, err=True))
         typer.echo(f"The lab is up. To use it:\n  . {shlex.quote(str(lab.plan.home / 'env'))}")

@@ -5,10 +5,11 @@ import secrets
 from base64 import b64encode
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 
 from gresgate.certs.issuing import new_authority, new_leaf, pem
 from gresgate.lab.api import Api, write_private
-from gresgate.lab.plan import Plan
+from gresgate.lab.plan import API_SERVICE_ADDRESS, REAL_NODE, SERVICE_RANGE, Plan
 from gresgate.lab.processes import Processes
 from gresgate.lab.tools import tool
 
@@ -24,6 +25,7 @@ _USERS = {
     "admin": "admin,system:masters",
     "system:kube-controller-manager": "controllers,lab",
     "system:kube-scheduler": "scheduler,lab",
+    f"system:node:{REAL_NODE}": "kubelet,system:nodes",
 }
 
 
@@ -52,12 +54,13 @@ def start_api_server(plan: Plan, processes: Processes) -> None:
         "token-auth-file": folder / "tokens.csv",
         "authorization-mode": "Node,RBAC",
         "allow-privileged": "true",
-        "service-cluster-ip-range": "10.96.0.0/24",
+        "service-cluster-ip-range": SERVICE_RANGE,
         "enable-aggregator-routing": "true",  # to a Service's endpoints, for nothing routes its cluster IP
         "service-account-issuer": "lab",
         **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), folder / "accounts.key"),
         "disable-admission-plugins": "TaintNodesByCondition",
         "feature-gates": plan.shape.feature_gates,
+        **(_as_a_managed_cluster(plan) if plan.shape.site else {}),
     }
     processes.launch("etcd", [tool("etcd"), *_flags(etcd)])
     processes.launch("apiserver", [tool("kube-apiserver"), *_flags(api_server)])
@@ -81,10 +84,28 @@ def start_controllers(plan: Plan, processes: Processes, api: Api) -> None:
     processes.launch("default-scheduler", [tool("kube-scheduler"), *_flags(shared | scheduler)])
 
 
+def _as_a_managed_cluster(plan: Plan) -> dict[str, object]:
+    """Has the API server reach pods through a tunnel, and be as strict in admission as a careful site's."""
+    tunnel = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": str(plan.tunnel_socket)}}}
+    egress = {
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [{"name": "cluster", "connection": tunnel}],
+    }
+    path = plan.home / "control-plane/egress.json"
+    path.write_text(json.dumps(egress))
+    return {
+        "egress-selector-config-file": path,
+        "admission-control-config-file": Path(__file__).with_name("site") / "admission.yaml",
+        "enable-admission-plugins": "NodeRestriction",
+        "kubelet-preferred-address-types": "InternalIP",
+    }
+
+
 def _write_credentials(plan: Plan) -> None:
     folder, now = plan.home / "control-plane", datetime.now(UTC)
     authority = new_authority(now)
-    serving = new_leaf(authority, ["127.0.0.1"], now)
+    serving = new_leaf(authority, ["127.0.0.1", API_SERVICE_ADDRESS], now)
     write_private(folder / "ca.crt", pem(authority.certificate))
     write_private(folder / "tls.crt", pem(serving.certificate))
     write_private(folder / "tls.key", serving.key_pem)

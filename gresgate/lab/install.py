@@ -1,6 +1,6 @@
 """Installs gresgate from the rendered chart.
 
-The lab has no container runtime, so the chart's workloads are only validated. Their programs run as processes, with
+This is for a lab with no real node, so the chart's workloads are only validated. Their programs run as processes, with
 the chart's own configuration, under the chart's own service account.
 """
 
@@ -48,12 +48,15 @@ def install(plan: Plan, api: Api) -> None:
     objects = render(*(plan.home / name for name in files))
     workloads = [item for item in objects if item["kind"] in ("Deployment", "DaemonSet")]
     api.create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
-    for namespace in plan.shape.namespaces:
-        api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
     _apply(plan, [item for item in objects if item not in workloads])
     _apply(plan, workloads, "--dry-run=server")
     for name, text in next(item for item in objects if item["kind"] == "ConfigMap" and "data" in item)["data"].items():
         (plan.home / name).write_text(text)
+
+
+def create_namespaces(shape: Shape, api: Api) -> None:
+    for namespace in shape.namespaces:
+        api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
 
 
 def create_pools(shape: Shape, api: Api) -> None:

@@ -1,7 +1,7 @@
 """A lab that is up, and what can be done to it."""
 
 import shutil
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,13 @@ from gresgate.core.errors import Invalid, suggestion
 from gresgate.kube import paths
 from gresgate.lab.api import Api, pod_path
 from gresgate.lab.errors import LabError
-from gresgate.lab.plan import Plan
+from gresgate.lab.plan import NAMESPACE, Plan
+from gresgate.lab.ports import is_listening
 from gresgate.lab.processes import Processes
+from gresgate.lab.replicas import PodReplicas, ProcessReplicas
+from gresgate.lab.site.node import power_off
 from gresgate.lab.slurm.real import RealSlurm, end_job_processes
+from gresgate.lab.tools import tool
 
 PARTS = ("gresgate", "slurmctld", "slurmrestd", "slurmdbd")
 
@@ -24,7 +28,7 @@ class Lab:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.processes = Processes(plan.home)
-        self.replicas = [f"gresgate-{number}" for number in range(plan.shape.replicas)]
+        self.replicas = [] if plan.shape.site else [f"gresgate-{number}" for number in range(plan.shape.replicas)]
 
     @classmethod
     def at(cls, home: Path) -> "Lab":
@@ -40,7 +44,10 @@ class Lab:
 
     def down(self) -> None:
         """Keeps the logs."""
-        for name in ("restarter", *self.processes.names()):
+        self.processes.stop("restarter")
+        if self.plan.shape.site:
+            power_off(self.plan, self.processes)
+        for name in self.processes.names():
             self.processes.stop(name)
         if self.plan.shape.slurm == "real":
             end_job_processes(self.plan)
@@ -50,8 +57,7 @@ class Lab:
 
     def stop(self, part: str) -> None:
         if self._part(part) == "gresgate":
-            for replica in self.replicas:
-                self.processes.stop(replica)
+            self._gresgate.stop()
         elif self.plan.shape.slurm == "real":
             self.real_slurm.stop(part)
         else:
@@ -61,8 +67,7 @@ class Lab:
         if wipe and self._part(part) != "slurmctld":
             raise Invalid("only slurmctld has state to wipe")
         if self._part(part) == "gresgate":
-            for replica in self.replicas:
-                self.processes.start(replica)
+            self._gresgate.start()
             self.wait_for_replicas()
         elif self.plan.shape.slurm == "real":
             self.real_slurm.start(part, wipe)
@@ -109,12 +114,16 @@ class Lab:
         for path, body in ((accounts, {}), ("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)):
             if not self.api.find(paths.named(path, "visitor")):
                 self.api.create(path, {"metadata": {"name": "visitor"}, **body})
-        return (
-            f"https://127.0.0.1:{self.plan.ports['webhook-0']}/debug/#token={self.api.token_for('default', 'visitor')}"
-        )
+        port = self.plan.ports["webhook-0"]
+        if self.plan.shape.site and not self.processes.find("page"):
+            forward = ("port-forward", "--address=127.0.0.1", "service/gresgate", f"{port}:webhook")
+            place = (f"--kubeconfig={self.plan.kubeconfig}", f"--namespace={NAMESPACE}")
+            self.processes.launch("page", [tool("kubectl"), *place, *forward], {"HOME": str(self.plan.workplace)})
+            self.processes.wait_for("page", lambda: is_listening(port))
+        return f"https://127.0.0.1:{port}/debug/#token={self.api.token_for('default', 'visitor')}"
 
     def order(self, part: str, action: str, **arguments: object) -> Any:
-        """Calls a public method of a played Machine, the cloud or the simulated Slurm."""
+        """Calls a public method of a node's Machine, the cloud or the simulated Slurm."""
         transport = httpx.HTTPTransport(uds=str(self.plan.control_socket), verify=False)
         try:
             with httpx.Client(transport=transport, timeout=60, trust_env=False) as player:
@@ -125,12 +134,7 @@ class Lab:
             ) from None
 
     def ask_replica(self, number: int, path: str) -> httpx.Response | None:
-        try:
-            return httpx.get(
-                f"http://127.0.0.1:{self.plan.ports[f'status-{number}']}{path}", trust_env=False, verify=False
-            )
-        except httpx.TransportError:
-            return None
+        return self._gresgate.ask(number, path)
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the first replica's matching samples."""
@@ -140,12 +144,13 @@ class Lab:
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def wait_for_replicas(self) -> None:
-        for number, replica in enumerate(self.replicas):
-            self.processes.wait_for(replica, partial(self._is_ready, number))
+        self._gresgate.wait_until_ready()
 
-    def _is_ready(self, number: int) -> bool:
-        response = self.ask_replica(number, "/readyz")
-        return response is not None and response.is_success
+    @cached_property
+    def _gresgate(self) -> PodReplicas | ProcessReplicas:
+        if self.plan.shape.site:
+            return PodReplicas(self.api, self.plan.shape.replicas)
+        return ProcessReplicas(self.plan, self.processes, self.replicas)
 
     def _node(self, name: str) -> str:
         known = [node.name for node in self.plan.shape.nodes]

@@ -14,6 +14,8 @@ KILL_WAIT_SECONDS = 5
 # Accounts that every Linux has. slurmrestd may not be SlurmUser, and a tenant should have no privilege.
 SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"
 POOL_LABEL = "lab.gresgate.io/mig"
+REAL_NODE = "hpc-mig-0"  # of a site
+SERVICE_RANGE, API_SERVICE_ADDRESS = "10.96.0.0/24", "10.96.0.1"
 STATIC_PROFILE, STATIC_SLICES = "1g.10gb", 2
 
 
@@ -91,6 +93,20 @@ class Plan(Struct, frozen=True):
     @property
     def control_socket(self) -> Path:
         return self.runtime / "private/control.sock"
+
+    @property
+    def tunnel_socket(self) -> Path:
+        """Through which the API server reaches a site's pods."""
+        return self.runtime / "private/tunnel.sock"
+
+    @property
+    def real_node_root(self) -> Path:
+        return self.runtime / "private" / REAL_NODE
+
+    @property
+    def workplace(self) -> Path:
+        """Where a site's values.yaml and deploy/chart are, as the manual's commands expect."""
+        return self.home / "site"
 
     @property
     def slurm_url(self) -> str:

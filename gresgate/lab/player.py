@@ -13,11 +13,12 @@ from gresgate.cluster.work import Loop, run_all
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.lab.api import Api
-from gresgate.lab.plan import Plan, PlannedNode
+from gresgate.lab.plan import REAL_NODE, Plan, PlannedNode
 from gresgate.lab.played.balancer import Balancer
 from gresgate.lab.played.fleet import PlayedFleet
 from gresgate.lab.played.machine import Machine
 from gresgate.lab.played.pods import PlayedPod
+from gresgate.lab.site.node import RealMachine
 from gresgate.lab.slurm.sim_server import SimSlurm
 
 
@@ -40,13 +41,16 @@ async def play(plan: Plan) -> None:
         if plan.shape.slurm == "sim":
             parts["slurm"] = simulated = SimSlurm(plan)
             loops.append(simulated)
-        if plan.shape.replicas > 1:
+        if plan.shape.replicas > 1 and not plan.shape.site:
             loops.append(
                 Balancer(plan.ports["balancer"], [plan.ports[f"webhook-{n}"] for n in range(plan.shape.replicas)])
             )
         running = asyncio.create_task(run_all(*loops))
         for node in plan.shape.nodes:
-            await machine_for(node).join(api)
+            if plan.shape.site and node.name == REAL_NODE:
+                parts[node.name] = RealMachine(plan)
+            else:
+                await machine_for(node).join(api)
         orders = await _take_orders(parts, plan.control_socket)
         try:
             await running

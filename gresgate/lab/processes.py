@@ -60,14 +60,17 @@ class Processes:
                 self._spawn(name, self._program(name))
         return exited
 
-    def stop(self, name: str, how: signal.Signals = signal.SIGKILL) -> None:
+    def stop(self, name: str, how: signal.Signals = signal.SIGKILL, with_descendants: bool = False) -> None:
+        """`with_descendants` also waits for the processes beneath it, which must end with it."""
         with self._locked(), suppress(FileNotFoundError):
             self._record(name, msgspec.structs.replace(self._program(name), stopped=True))
         if process := self.find(name):
+            ending = [process]
             with suppress(psutil.NoSuchProcess):
+                ending += process.children(recursive=True) if with_descendants else ()
                 process.send_signal(how)
             # Its ports stay bound until its last thread has gone.
-            wait_for(lambda: _has_ended(process), f"{name} to end")
+            wait_for(lambda: all(map(_has_ended, ending)), f"{name} to end")
         if child := self._children.pop(name, None):
             child.wait()
 

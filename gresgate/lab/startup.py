@@ -18,35 +18,39 @@ from gresgate.lab import control_plane, install
 from gresgate.lab.api import ApiError, pods_path, write_private
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
-from gresgate.lab.plan import NAMESPACE, Plan, Shape
+from gresgate.lab.plan import NAMESPACE, REAL_NODE, Plan, Shape
 from gresgate.lab.played.models import MODELS
 from gresgate.lab.ports import allot_ports
 from gresgate.lab.processes import wait_for
+from gresgate.lab.site import cgroups, guide, images, node
 from gresgate.lab.slurm import real
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.slurm.programs import slurm_root, why_no_real_slurm
 from gresgate.lab.tools import tool
 
 _MARK = ".gresgate-lab"
+_MOST_REAL_GPUS = 8  # that the stand-in NVML holds
 
 
 def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) -> Lab:
     lab = Lab(lay_out(home, shape))
     try:
+        archives = _build_images(say) if shape.site else []
         say("Starting etcd and the API server")
         control_plane.start_api_server(lab.plan, lab.processes)
         if shape.slurm == "real":
             say("Starting slurmctld, slurmd and slurmrestd")
             lab.real_slurm.launch()
         control_plane.start_controllers(lab.plan, lab.processes, lab.api)
-        say("Installing gresgate from the chart")
-        install.install(lab.plan, lab.api)
+        _write_environment(lab)
+        install.create_namespaces(shape, lab.api)
+        if shape.site:
+            _install_site(lab, archives, say)
+        else:
+            _install_processes(lab, say)
         lab.processes.launch("player", [sys.executable, "-m", "gresgate.lab.player", lab.plan.home])
-        for number in range(shape.replicas):
-            install.start_replica(lab.plan, lab.processes, lab.api, number)
         say("Waiting for the nodes")
         _wait_until_ready(lab)
-        _write_environment(lab)
         lab.processes.launch("restarter", [sys.executable, "-m", "gresgate.lab.restarter", lab.plan.home])
     except BaseException:
         lab.down()
@@ -67,17 +71,50 @@ def temporary(shape: Shape) -> Iterator[Lab]:
     shutil.rmtree(home)
 
 
-def lay_out(home: Path, shape: Shape) -> Plan:
+def _build_images(say: Callable[[str], object]) -> list[Path]:
+    say("Building the images, which takes minutes the first time")
+    return [images.busybox_image(), images.scheduler_image(), images.gresgate_image()]
+
+
+def _install_site(lab: Lab, archives: list[Path], say: Callable[[str], object]) -> None:
+    say(f"Booting {REAL_NODE}, with a real kubelet and containerd")
+    if not cgroups.own_cgroups():
+        say("Its containers run without their limits, for this machine has no writable cgroup v1")
+    node.set_up(lab.plan, lab.processes, lab.api, archives)
+    say("Installing gresgate with helm, by the install guide")
+    guide.install(lab.plan)
+
+
+def _install_processes(lab: Lab, say: Callable[[str], object]) -> None:
+    say("Installing gresgate from the chart")
+    install.install(lab.plan, lab.api)
+    for number in range(lab.plan.shape.replicas):
+        install.start_replica(lab.plan, lab.processes, lab.api, number)
+
+
+def _check(shape: Shape) -> None:
     if shape.gpu_model not in MODELS:
         raise Invalid(f"no GPU model {shape.gpu_model!r}; {suggestion(shape.gpu_model, MODELS)}")
+    if shape.slurm != "real" and (shape.site or shape.accounting):
+        raise Invalid(f"{'--site' if shape.site else '--accounting'} needs real Slurm")
+    if shape.site and not shape.slurm_mig_nodes:
+        raise Invalid(f"--site needs --slurm-mig-nodes of at least 1, for its real node is {REAL_NODE}")
+    if shape.site and shape.cloud:
+        raise Invalid("--site does not go with --cloud, whose stand-in its pods cannot reach")
+    if shape.site and shape.gpus > _MOST_REAL_GPUS:
+        raise Invalid(f"--site takes at most --gpus {_MOST_REAL_GPUS}")
+    if shape.site and (why := node.why_no_real_node()):
+        raise LabError(f"a real kubelet cannot run here: {why}")
     if shape.slurm == "real" and (why := why_no_real_slurm()):
         raise LabError(f"real Slurm cannot run here: {why}. Use --slurm sim")
-    if shape.accounting and shape.slurm != "real":
-        raise Invalid("--accounting needs real Slurm")
+
+
+def lay_out(home: Path, shape: Shape) -> Plan:
+    _check(shape)
     home = _claim_folder(home)
     tool("etcd")
     if shape.slurm == "real":
-        slurm_root(shape.slurm_suite)
+        slurm_root(shape.slurm_suite, shape.accounting)
     ports = allot_ports([*control_plane.PORTS, *install.ports_for(shape), *real.ports_for(shape)])
     runtime = Path(tempfile.mkdtemp(prefix="gresgate-", dir="/tmp"))
     runtime.chmod(0o755)
@@ -100,7 +137,7 @@ def _claim_folder(home: Path) -> Path:
         home.mkdir(parents=True, exist_ok=True)
         taken = [
             name
-            for name in ("env", "kubeconfig", "logs", "processes", "control-plane", "gresgate.yaml")
+            for name in ("env", "kubeconfig", "logs", "processes", "control-plane", "gresgate.yaml", "site")
             if (home / name).exists()
         ]
         if taken and not (home / _MARK).exists():
@@ -108,7 +145,8 @@ def _claim_folder(home: Path) -> Path:
         (home / _MARK).touch()
     except OSError as error:
         raise Invalid(f"cannot use {home}: {error.strerror}") from None
-    shutil.rmtree(home / "logs", ignore_errors=True)
+    for name in ("logs", "site"):
+        shutil.rmtree(home / name, ignore_errors=True)
     return home
 
 
@@ -123,11 +161,17 @@ def _wait_until_ready(lab: Lab) -> None:
     def agents_have_reported() -> bool:
         records = api.items(paths.GPU_NODES)
         reported = sum("inSlurm" in record["spec"] and "gpus" in record.get("status", {}) for record in records)
-        return reported == sum(node.gpus == "carved" for node in shape.nodes)
+        return reported == sum(planned.gpus == "carved" for planned in shape.nodes)
+
+    def slurms_nodes_are_labelled() -> bool:
+        labelled = {item["metadata"]["name"] for item in api.items(paths.NODES, labelSelector=names.SLURM_LABEL)}
+        return labelled >= {planned.name for planned in shape.slurm_members}
 
     lab.processes.wait_for("player", agents_have_reported)
+    if shape.slurm != "none":
+        lab.processes.wait_for("player", slurms_nodes_are_labelled, seconds=90 + len(shape.nodes))
     lease = paths.named(paths.namespaced("coordination.k8s.io/v1", NAMESPACE, "leases"), "gresgate-scheduler")
-    lab.processes.wait_for("scheduler-0", lambda: api.find(lease))
+    lab.processes.wait_for("node" if shape.site else "scheduler-0", lambda: api.find(lease))
     for namespace in ("default", *shape.namespaces):
         account = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
         lab.processes.wait_for("controller-manager", partial(api.find, account))
@@ -159,6 +203,8 @@ def _write_environment(lab: Lab) -> None:
         if (script := Path(sysconfig.get_path("scripts"), name)).exists():
             (programs / name).symlink_to(script)
     variables = {"KUBECONFIG": plan.kubeconfig, "GRESGATE_LAB": plan.home, **(slurm.environment if slurm else {})}
+    if plan.shape.site:  # the installed address leads to slurmrestd only inside the node
+        variables["GRESGATE_SLURM_URL"] = plan.slurm_url
     path = f"{programs}:{slurm.programs}" if slurm else str(programs)
     lines = [f"export {name}={shlex.quote(str(value))}\n" for name, value in variables.items()]
     (plan.home / "env").write_text("".join(lines) + f'export PATH={shlex.quote(path)}:"$PATH"\n')

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 from gresgate.core import names
 from gresgate.kube import paths
+from gresgate.lab.plan import NAMESPACE, REAL_NODE
 from gresgate.lab.processes import wait_for
+from gresgate.lab.site.node import why_no_real_node
 from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from gresgate.lab.startup import up
@@ -22,13 +24,16 @@ OWNERS = {"jobs": "batch/v1", "deployments": "apps/v1", "daemonsets": "apps/v1",
 def running_lab(tmp_path_factory, shape):
     if shape.slurm == "real":
         require("real Slurm", why_no_real_slurm())
+    if shape.site:
+        require("a real kubelet", why_no_real_node())
     lab = up(tmp_path_factory.mktemp("lab"), shape)
     try:
         yield lab
     finally:
         lab.down()
-    for name in (*lab.replicas, "player"):
-        log = (lab.processes.logs / f"{name}.log").read_text()
+    of_pods = lab.processes.logs.glob(f"{REAL_NODE}/pods/{NAMESPACE}_*/*/*.log")
+    for path in (*of_pods, *(lab.processes.logs / f"{name}.log" for name in (*lab.replicas, "player"))):
+        log = path.read_text()
         assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
     assert "restarted player" not in (lab.processes.logs / "restarter.log").read_text()
 
@@ -42,15 +47,15 @@ def namespace(lab, name, labels={}, managed=True):  # noqa: B006
 
 
 def clear(lab):
-    """Ends every pod, and checks that all that they held comes back."""
-    api = lab.api
+    """Ends every pod but a site's own, and checks that all that they held comes back."""
+    api, others = lab.api, {"fieldSelector": f"metadata.namespace!={NAMESPACE}"} if lab.plan.shape.site else {}
     for collection, version in OWNERS.items():
-        for item in api.items(f"/apis/{version}/{collection}"):
+        for item in api.items(f"/apis/{version}/{collection}", **others):
             path = paths.namespaced(version, item["metadata"]["namespace"], collection)
             api.delete(paths.named(path, item["metadata"]["name"]), propagationPolicy="Background")
 
     def pods_have_gone():
-        namespaces = {pod["metadata"]["namespace"] for pod in api.items(paths.PODS)}
+        namespaces = {pod["metadata"]["namespace"] for pod in api.items(paths.PODS, **others)}
         for name in namespaces:
             api.delete(paths.namespaced("v1", name, "pods"), gracePeriodSeconds="1")
         return not namespaces

@@ -25,6 +25,9 @@ spec:
       labels: {app.kubernetes.io/name: gresgate}
       annotations:
         checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+        {{- range $key, $value := .Values.podAnnotations }}
+        {{ quote $key }}: {{ quote $value }}
+        {{- end }}
     spec:
       serviceAccountName: gresgate
       priorityClassName: system-cluster-critical

@@ -13,6 +13,7 @@ import grpc
 from gresgate.agent import protocol
 from gresgate.cluster.cache import Cache
 from gresgate.core import names
+from gresgate.core.node import Node, NodeManifest
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import Conflict, Denied, KubeError, NotFound
@@ -65,6 +66,8 @@ class Kubelet:
         ending: Stage | None = None
         if pod.phase == "Running" and pod.manifest["spec"].get("restartPolicy") == "Never":
             ending = "lost"  # it ran before the node went down
+        elif pod.phase in ("Pending", "Running") and not await self._admits(pod):
+            ending = "rejected"
         elif pod.phase in ("Pending", "Running"):
             if pod.phase == "Running":
                 await self._report(pod, "waiting")
@@ -75,10 +78,17 @@ class Kubelet:
             await self._report(pod, ending, slices)
         while not self._is_deleted(pod):
             await self._until_changed(pod, math.inf)
-        await self._write(lambda: self._kube.delete(_path(pod), uid=pod.key, grace=0))
+        await self._call_api(lambda: self._kube.delete(_path(pod), uid=pod.key, grace=0))
         while self._pods.get(pod.key):
             await self._until_changed(pod, math.inf)
         del self._changed[pod.key]
+
+    async def _admits(self, pod: PlayedPod) -> bool:
+        """Checks the pod's node selector and required affinity, whoever has bound it."""
+        if not ((rules := pod.rules).selector or rules.required):
+            return True
+        node = await self._call_api(lambda: self._kube.get(paths.named(paths.NODES, self._node), NodeManifest))
+        return node is not None and rules.select(Node.of(node))
 
     async def _run_containers(
         self, pod: PlayedPod, claims: list[protocol.Claim], slices: dict[str, str]
@@ -165,10 +175,10 @@ class Kubelet:
         """Returns the pod's version that holds the report."""
         restarts = (self._pods.get(pod.key) or pod).restarts + restarted
         patch = {"metadata": {"uid": pod.key}, "status": pod.status(stage, slices or {}, restarts)}
-        written = await self._write(lambda: self._kube.patch(_path(pod) + "/status", patch, Json, Patch.STRATEGIC))
+        written = await self._call_api(lambda: self._kube.patch(_path(pod) + "/status", patch, Json, Patch.STRATEGIC))
         return PlayedPod(written).version if written else math.inf
 
-    async def _write(self, request: Callable[[], Any]) -> Any:
+    async def _call_api(self, request: Callable[[], Any]) -> Any:
         while True:
             try:
                 return await request()

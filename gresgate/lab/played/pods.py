@@ -4,10 +4,14 @@ import math
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+import msgspec
+
+from gresgate.core.manifest import PodManifest
+from gresgate.core.selectors import NodeRules
 from gresgate.kube.client import Json
 
 PREFIX = "lab.gresgate.io/"
-Stage = Literal["waiting", "running", "succeeded", "failed", "lost"]
+Stage = Literal["waiting", "running", "succeeded", "failed", "lost", "rejected"]
 
 
 class PlayedPod(NamedTuple):
@@ -28,6 +32,10 @@ class PlayedPod(NamedTuple):
     @property
     def phase(self) -> str:
         return str(self.manifest["status"].get("phase", "Pending"))
+
+    @property
+    def rules(self) -> NodeRules:
+        return msgspec.convert(self.manifest, PodManifest).spec.node_rules
 
     @property
     def grace(self) -> int | None:
@@ -58,6 +66,9 @@ class PlayedPod(NamedTuple):
 
     def status(self, stage: Stage, slices: dict[str, str], restarts: int) -> Json:
         """A container's id names the slices that it sees."""
+        if stage == "rejected":
+            message = "Pod was rejected: Predicate NodeAffinity failed"
+            return {"phase": "Failed", "reason": "NodeAffinity", "message": message}
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         in_init, crashing = self.flag("stuck-in-init"), self.flag("crash-loop")
         ready = stage == "running" and self.gets_ready

@@ -113,7 +113,7 @@ def _ensure_base(scratch: Path) -> None:
         *_PRIVATELY,
         "mmdebstrap",
         "--variant=essential",
-        "--include=ca-certificates,python3-venv,python-is-python3",
+        "--include=ca-certificates,python3-venv,python-is-python3,libstdc++6",  # the last for grpcio
         "--dpkgopt=path-exclude=/usr/share/man/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
         # These three come from this machine.
