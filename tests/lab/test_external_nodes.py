@@ -58,3 +58,21 @@ def test_no_pod_dies_when_an_unused_node_is_deleted_and_slurmctld_restarts(lab, 
     let_slurm_be_polled(lab)
     assert [slurm.state(hpc.job_of(name)) for name in pods] == ["RUNNING"] * 3
     assert all(is_untouched(hpc, name) for name in pods)
+
+
+def test_a_waiting_pod_goes_on_when_a_node_that_its_job_excludes_is_deleted(lab, hpc, slurm):
+    for node in ("mig-0", "mig-1"):
+        register(lab, node, True)
+    until_registered(lab, "mig-0", "mig-1")
+    slurm.set_drain("mig-0", "bad fan")
+    patch_node(lab, "mig-1", {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}})
+    hpc.create("pod", {"1g.10gb": 1})
+    hpc.until_waiting("pod", "SlurmPending")
+    first = hpc.job_of("pod")
+    lab.real_slurm.command("scontrol", "delete", "nodename=hpc-0")
+    lists = lab.metric("gresgate_slurm_calls_total", call="nodes")
+    wait_for(lambda: lab.metric("gresgate_slurm_calls_total", call="nodes") > lists, "Slurm's nodes to be listed")
+    let_slurm_be_polled(lab, 2)
+    patch_node(lab, "mig-1", {"spec": {"taints": None}})
+    assert hpc.until_ready("pod")["spec"]["nodeName"] == "mig-1"
+    assert f"{first} excludes node hpc-0" in hpc.events("pod")["JobGivenBack"]

@@ -17,6 +17,7 @@ from gresgate.core.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm_nodes import NodeMap
 from gresgate.core.vacancies import is_over
+from gresgate.slurm.api import Refused
 
 _RECHECK_SECONDS = 0.25  # only while a running job's node cannot take its pod
 
@@ -80,8 +81,12 @@ class Grants:
             return
         if deleted := fresh.excluded - nodes.slurm_nodes.keys():  # Slurm refuses every update of such a job
             await self._give_back(waiting, f"Slurm job {job.id} excludes node {min(deleted)}, which has been deleted")
-        else:
+            return
+        try:
             await self._slurm.api.exclude(replace(fresh, user=ticket.user), excluded)
+        except Refused:
+            self._slurm.map.refresh_soon()  # a node may have been deleted since the last list
+            raise
 
     async def _grant(self, job: Job, members: Sequence[Pod], nodes: NodeMap) -> float | None:
         now, waiting = self._cluster.snapshot.now(), [pod for pod in members if pod.awaits_node]
