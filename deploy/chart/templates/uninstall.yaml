@@ -6,6 +6,8 @@ annotations:
 {{- end }}
 {{- /* With webhook.url the service runs outside the cluster, where `gresgate uninstall` is run by hand. */}}
 {{- if not .Values.webhook.url }}
+{{- /* `helm upgrade --reuse-values` may bring values that are older than this key. */}}
+{{- $endPods := dig "endPods" true (.Values.uninstall | default dict) }}
 # Before helm removes the service, this has it give back all that it holds. If that fails, helm removes nothing.
 apiVersion: batch/v1
 kind: Job
@@ -30,7 +32,7 @@ spec:
       containers:
         - name: uninstall
           image: {{ quote .Values.image }}
-          command: [gresgate, uninstall, --namespace={{ .Release.Namespace }}{{ if .Values.uninstall.endPods }}, --end-pods{{ end }}]
+          command: [gresgate, uninstall, --namespace={{ .Release.Namespace }}{{ if $endPods }}, --end-pods{{ end }}]
           resources: {{ toJson .Values.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -49,7 +51,7 @@ kind: ClusterRole
 metadata:
   {{- include "gresgate.beforeDelete" . | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list{{ if .Values.uninstall.endPods }}, delete{{ end }}]}
+  - {apiGroups: [""], resources: [pods], verbs: [list{{ if $endPods }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate-switches], verbs: [get, patch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingadmissionpolicybindings]
