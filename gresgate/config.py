@@ -29,19 +29,19 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 _PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
 _SLURMRESTD = Format(
-    "slurmrestd's address; write it like https://slurm.example:6820. "
+    "the address of slurmrestd; write it like https://slurm.example:6820. "
     "It must not hold credentials; use tokenFile or keyFile",
     rf"(?:\s*(?i:https?)://(?:[^\s/?#@:\[\]]+|\[[\w:.%]+\])(?::(?:{_PORT})?)?(?:/[^\s?#]*)?\s*)?",
     read=lambda url: re.sub(r"/slurm/v0\.0\.\d+$", "", str(url).strip().rstrip("/")),
     secret=True,
 )
 _INSTALLATION = Format("a name of lower-case letters, digits and dashes, like prod", formats.DNS_LABEL, Numbers(0))
-_HOST = Format("a host's name or address", r"[^,\s]+")
-_SCHEDULER = Format("a scheduler's name, in which * stands for anything", r"[^,\s]+")
+_HOST = Format("the name or address of a host", formats.WORD)
+_SCHEDULER = Format("the name of a scheduler, in which * stands for anything", formats.WORD, Numbers(0))
 _PROFILE = Format(profiles.WANTED, profiles.PATTERN)
 _GRES = Format("a GRES name in lower case, like mig", "[a-z][a-z0-9_]*")
 _GKE_CLUSTER = Format(
-    "a cluster's full name, projects/PROJECT/locations/LOCATION/clusters/NAME",
+    "the full name of a cluster, projects/PROJECT/locations/LOCATION/clusters/NAME",
     r"projects/[\w.:-]+/locations/[\w-]+/clusters/[\w-]+",
 )
 
@@ -121,7 +121,7 @@ class SlurmSettings(Section):
 
     rules = (
         Rule(
-            "url is missing; give slurmrestd's address, like https://slurm.example:6820",
+            "url is missing; give the address of slurmrestd, like https://slurm.example:6820",
             lambda slurm: slurm.backend == "pyslurm" or slurm.url,
             {"anyOf": [_USES_PYSLURM, _has("url")]},
         ),
@@ -246,8 +246,15 @@ def _describe(error: Exception) -> str:
         return "; ".join(_explain(problem) for problem in error.errors())
     if isinstance(error, yaml.MarkedYAMLError):  # its own text quotes the line, which may hold a password
         parts = (error.context, error.context_mark), (error.problem, error.problem_mark)
-        return ", ".join(f"{words} at line {at.line + 1}" if at else words for words, at in parts if words)
+        return ", ".join(f"{words} at {_place(at)}" if at else words for words, at in parts if words)
     return str(error)
+
+
+def _place(mark: yaml.Mark) -> str:
+    """Says where a file stops being YAML. A no-break space, as web pages have, is a cause that cannot be seen."""
+    before, space, _ = (mark.buffer or "").partition("\N{NO-BREAK SPACE}")
+    hint = f" (line {len((before + space).splitlines())} has a no-break space; type a plain one)" if space else ""
+    return f"line {mark.line + 1}, column {mark.column + 1}{hint}"
 
 
 def _read(path: Path) -> dict[str, Any]:

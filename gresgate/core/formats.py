@@ -27,6 +27,10 @@ def shown(value: object) -> str:
     return re.sub(r"://.*@", "://...@", repr(value))[:80]
 
 
+def _refusal(value: object, wanted: str) -> Invalid:
+    return Invalid(f"it is blank; give {wanted}" if value in (None, "") else f"{shown(value)} is not {wanted}")
+
+
 class Numbers(NamedTuple):
     least: float
     most: float = 2**53
@@ -53,7 +57,7 @@ class Format:
     def meaning(self, value: object) -> object:
         if self._takes(value):
             return self.read(value)
-        raise Invalid(f"{'this' if self.secret else shown(value)} is not {self.wanted}")
+        raise Invalid(f"this is not {self.wanted}") if self.secret else _refusal(value, self.wanted)
 
     def _takes(self, value: object) -> bool:
         if isinstance(value, bool):
@@ -95,7 +99,7 @@ class ListOf:
         if value is None and self.if_left_out and info.context is not AS_WRITTEN:
             return None
         if value is None or value == "":
-            raise Invalid(f"it is empty; give {self.wanted}")
+            raise _refusal(value, self.wanted)
         entries = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
         return tuple(self.item.meaning(item) for entry in entries for item in _between_commas(entry))
 
@@ -120,11 +124,12 @@ def one_of(*words: str) -> Format:
 ANY_NUMBER = Numbers(-1e99, 1e99, whole=False)
 QUOTE_IT = "with quotes around a word like no"  # which helm would read as false
 ON, OFF = "(?i:true|yes|on|1|t|y)", "(?i:false|no|off|0|f|n)"
+WORD = "[^,\\s\N{NO-BREAK SPACE}]+"
 DNS_LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 
 FLAG = Format("true or false", f"{ON}|{OFF}", Numbers(0, 1), booleans=True)
 FILE = Format("the path of a file", ".+")
-NAMESPACE = Format("a namespace's name, in lower-case letters, digits and dashes", DNS_LABEL, Numbers(0))
+NAMESPACE = Format("the name of a namespace, in lower-case letters, digits and dashes", DNS_LABEL, Numbers(0))
 
 _ZEROS, _DIGITS = r"\s*\+?0*", r"(?:_?\d){0,14}"
 _ABOVE_ZERO = rf"{_ZEROS}(?:[1-9](?:_?\d){{0,99}}(?:\.\d*)?|\.0{{0,14}}[1-9]\d*)(?:[eE][+-]?\d{{1,2}})?\s*"

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, PlainSerializer, SerializerFunctionWrapHan
 
 from gresgate.core import durations
 from gresgate.core.errors import Invalid
-from gresgate.core.formats import ANY_NUMBER, QUOTE_IT, Flag, Format, ListOf, Numbers, Whole, one_of
+from gresgate.core.formats import ANY_NUMBER, QUOTE_IT, WORD, Flag, Format, ListOf, Numbers, Whole, one_of
 from gresgate.core.quantities import amount, mebibytes
 from gresgate.core.seats import Isolation
 from gresgate.core.sections import Rule, Section
@@ -32,9 +32,9 @@ _SIZE = Format(
     r"(?:[1-9]\d{0,11}(?:\.\d{1,9})?|0\.\d{0,2}[1-9]\d{0,6})[MGT]i?",
     read=lambda size: mebibytes(amount(str(size))),
 )
-_USER = Format("a Slurm user's name, like alice", r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", Numbers(0))
-_NAME = Format(f"a name without spaces, {QUOTE_IT}", r"[^,\s]+", ANY_NUMBER)
-_ACCOUNT = Format(f"an account's name, {QUOTE_IT}", r"[^,\s]+(?: +[^,\s]+)*", ANY_NUMBER)
+_USER = Format("the name of a Slurm user, like alice", r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", Numbers(0))
+_PARTITION = Format(f"a name without spaces, {QUOTE_IT}", WORD, ANY_NUMBER)
+_NAME = Format(f"a name, {QUOTE_IT}", f"{WORD}(?: +{WORD})*", ANY_NUMBER)
 _ALLOWS_ALL = "to allow whatever Slurm allows the user"
 
 Mebibytes = Annotated[int, _SIZE, PlainSerializer(lambda size: f"{size}Mi")]
@@ -48,8 +48,8 @@ class Tenant(Section):
     the default."""
 
     user: UserName
-    accounts: Annotated[tuple[str, ...] | None, ListOf(_ACCOUNT, _ALLOWS_ALL)] = None
-    partitions: _Allowed = None
+    accounts: _Allowed = None
+    partitions: Annotated[tuple[str, ...] | None, ListOf(_PARTITION, _ALLOWS_ALL)] = None
     qos: _Allowed = None
     reservations: _Allowed = None
     time_limit: Minutes | None = None

@@ -5,13 +5,13 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from gresgate.config import MigSettings, PoolSettings, Settings, SlurmSettings, WebhookSettings
-from gresgate.core.formats import Format, ListOf, Schema, demanding
+from gresgate.core.formats import Format, ListOf, Numbers, Schema, demanding
 from gresgate.core.sections import Section
 
-# For the values that only templates read, to which the text "false" would be true.
+# For the values that only templates read.
 _TEXT = demanding({"type": "string"}, "text; put it in quotes")
-_FLAG = demanding({"type": "boolean"}, "true or false, without quotes")
-_COUNT = demanding({"type": "integer", "minimum": 1}, "a whole number, 1 or more, without quotes")
+_FLAG = demanding({"type": "boolean"}, "true or false, without quotes")  # a template takes "false" for true
+_COUNT = Format("a whole number, 1 or more", r"[1-9]\d{0,5}", Numbers(1)).schema()
 _MAPPING, _LIST = {"type": "object"}, {"type": "array"}
 _TEXTS, _LABELS = {**_LIST, "items": _TEXT}, {**_MAPPING, "additionalProperties": _TEXT}
 _HTTPS = Format("an address like https://gresgate.example:9443/mutate, with no credentials", r"(?:https://[^@?#]+)?")

@@ -135,6 +135,7 @@ def test_keys_that_go_together_are_taken(helm, service, key, text):
         (f"{TENANT}.partitions", "", "partitions.*Leave the key out to allow"),
         (f"{TENANT}.partitions", "null", "partitions.*Leave the key out to allow"),
         (f"{TENANT}.partitions", "gpu debug", "partitions.*without spaces"),
+        (f"{TENANT}.partitions", "gpu,\xa0debug", "partitions.*without spaces"),
         (f"{TENANT}.partition", "gpu", "partition.*partitions"),
         (f"{TENANT}.isolation", "users", "isolation.*User, MCS, Node or None"),
         (f"{TENANT}.timeLimit", "14400", "timeLimit.*in quotes"),
@@ -220,14 +221,17 @@ def test_the_lives_of_certificates_have_the_same_bounds(helm, service, key, boun
 
 
 def test_the_other_templates_read_a_spelling_as_the_service_does(helm):
-    def objects(profiles, observing, all_pods, exempt):
+    def objects(profiles, observing, all_pods, exempt, count):
         changes = {"mig.profiles": profiles, f"{TENANT}.allPods": all_pods, "slurm.exemptNamespaces": exempt}
-        objects = helm(json.dumps(site_with(changes | {"observeOnly": observing})))
-        del objects["ConfigMap", "gresgate"]["data"]["gresgate.yaml"], objects["Deployment", "gresgate"]
+        objects = helm(
+            json.dumps(site_with(changes | {"observeOnly": observing, "replicas": count, "scheduler.qps": count}))
+        )
+        del objects["ConfigMap", "gresgate"]["data"]["gresgate.yaml"]
+        del objects["Deployment", "gresgate"]["spec"]["template"]["metadata"]["annotations"]["checksum/config"]
         return objects
 
-    clean = objects(["1g.24gb-me", "1g.24gb.me.all"], False, True, ["a", "b"])
-    assert objects("1g.24gb-me, 1g.24gb.me.all", "Off", "Y", "a,b") == clean
+    clean = objects(["1g.24gb-me", "1g.24gb.me.all"], False, True, ["a", "b"], 3)
+    assert objects("1g.24gb-me, 1g.24gb.me.all", "Off", "Y", "a,b", "3") == clean
     scheduler = yaml.safe_load(clean["ConfigMap", "gresgate"]["data"]["scheduler.yaml"])
     ignored = scheduler["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"]
     assert ignored == [names.MIG_PREFIX + profile for profile in ("1g.24gb-me", "1g.24gb.me.all")]

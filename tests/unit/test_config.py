@@ -70,6 +70,8 @@ def test_the_environment_overrides_the_file(load):
         (CLEAN + "extender: {host: 0.0.0.0}\n", "must listen on loopback"),
         (CLEAN + "mig: {profiles: [1g]}\n", "'1g' is not a MIG profile"),
         ("slurm: [", "line 1"),
+        (CLEAN.replace("user: ", "user:\xa0"), "line 7 has a no-break space"),
+        (CLEAN.replace("prod", ""), "installation: it is blank; give a name"),
         ("", "expected one mapping"),
         ("namespace: a", "installation: Field required"),
     ],
