@@ -38,7 +38,7 @@ MUTANTS = {
         "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead", "await self._cluster.pods.touch(pod)", "pass", 51
     ),
     "slots are free before the slice is destroyed": Mutant(
-        "gresgate.core.room:Room.__init__", "*record.status.slices", "", 28
+        "gresgate.core.room:Room.__init__", "*record.status.slices", "", 43
     ),
     "the agent destroys a prepared slice": Mutant(
         "gresgate.agent.carving:Carving._is_unwanted", "holding.prepared or ", "", 2
@@ -47,13 +47,13 @@ MUTANTS = {
         "gresgate.reconcilers.mig.node_records:_is_empty", "return not (", "return True or not (", 1
     ),
     "a bind does not check that the job runs": Mutant(
-        "gresgate.extender.binder:Binder._run_of", "job.phase is not Phase.RUNNING", "False", 48
+        "gresgate.extender.binder:Binder._run_of", "job.phase is not Phase.RUNNING", "False", 66
     ),
     "a delete trusts the poll": Mutant(
         "gresgate.reconcilers.jobs.orphans:Orphans._evict",
         "await self._slurm.board.read(job_id, user)",
         "self._last_view(pod)",
-        1,
+        39,
     ),
     "a job is known by its id alone": Mutant(
         "gresgate.core.jobs:Job.belongs_to", "return bool(", "return True or bool(", 16
@@ -64,7 +64,7 @@ MUTANTS = {
     "the restart count is not checked": Mutant(
         "gresgate.core.orphans:why_orphaned", "view.restarts != pod.run.restarts", "False", 5
     ),
-    "unknown is taken for gone": Mutant("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()", 57),
+    "unknown is taken for gone": Mutant("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()", 328),
     "a job label is written unconditionally": Mutant(
         "gresgate.reconcilers.jobs.submitter:Submitter.seat",
         "await self._cluster.pods.mark(pod,",
