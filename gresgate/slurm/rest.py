@@ -86,11 +86,6 @@ class RestSlurm:
             return info.to_node()
         raise SlurmError(f"Slurm's reply for node {name} does not hold that node")
 
-    async def partitions(self) -> list[str]:
-        return [
-            p.name for p in (await self.transport.call("partitions", "GET", "partitions/", wire.Partitions)).partitions
-        ]
-
     async def drain(self, name: str, reason: str) -> None:
         await self.transport.call("drain", "POST", _node_path(name), wire.Reply, {"state": ["DRAIN"], "reason": reason})
 

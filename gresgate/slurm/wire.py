@@ -193,11 +193,3 @@ def _number(value: int) -> dict[str, Any] | None:
     if value == UNLIMITED:
         return {"set": False, "infinite": True}
     return {"set": True, "number": value} if value else None
-
-
-class _Partition(Struct):
-    name: str
-
-
-class Partitions(Struct):
-    partitions: list[_Partition]
