@@ -22,6 +22,7 @@ from gresgate.lab.site import cgroups
 from gresgate.lab.site.guide import as_administrator, example
 from gresgate.lab.site.images import BUSYBOX
 from gresgate.lab.slurm.operator import Operator
+from gresgate.lab.startup import admits_slices
 from gresgate.lab.user import User, container
 from tests.site.prometheus import Prometheus
 from tests.support.labs import clear, is_untouched, namespace, on, running_lab
@@ -148,10 +149,13 @@ def test_a_gpu_pod_with_no_job_is_kept_off_slurms_nodes_also_while_gresgate_is_d
     run(stranger, "scheduled", {"gpu": 1})
     why = wait_for(lambda: stranger.condition("scheduled", "PodScheduled").get("message"), "the scheduler's answer")
     assert "2 node(s) didn't match Pod's node affinity" in why
-    for node in ("hpc-0", REAL_NODE):
-        run(stranger, node, {"gpu": 1}, nodeName=node)
+    for node in ("hpc-0", REAL_NODE):  # a played kubelet and the real one
+        with pytest.raises(ApiError, match="it has no job"):
+            run(stranger, node, {"gpu": 1}, nodeName=node)
+        run(stranger, node, {"gpu": 1}, schedulerName="careless")
+        lab.api.create(pod_path("stranger", node) + "/binding", {"metadata": {"name": node}, "target": {"name": node}})
         stranger.until(node, "be rejected", lambda node=node: stranger.pod(node)["status"]["phase"] == "Failed")
-    assert stranger.pod("hpc-0")["status"]["reason"] == "NodeAffinity"
+        assert stranger.pod(node)["status"]["reason"] == "NodeAffinity"
     lab.stop("gresgate")
     try:
         with pytest.raises(ApiError, match="must stay off Slurm's nodes"):
@@ -233,8 +237,9 @@ def test_a_broken_gpu_ends_its_pod_and_the_node_serves_again_once_repaired(lab, 
     lab.fail_gpu(REAL_NODE, 0)
     research.until("unlucky", "go", lambda: not research.pod("unlucky"), 150)
     lab.repair(REAL_NODE)
+    wait_for(lambda: admits_slices(lab), "gresgate, which went down with the node, to be back", 150)
     run(research, "next", SMALL)
-    research.until_ready("next")
+    research.until("next", "run", lambda: research.pod("next")["status"]["phase"] == "Running", 90)
 
 
 def test_helm_uninstall_under_load_leaves_no_job_slice_or_gated_pod(site):
