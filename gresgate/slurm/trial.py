@@ -8,6 +8,7 @@ import time
 
 from msgspec import Struct, field
 
+from gresgate.core.durations import UNLIMITED
 from gresgate.core.job_settings import JobSettings
 from gresgate.core.job_spec import JobSpec
 from gresgate.core.jobs import Tag
@@ -22,7 +23,7 @@ NAME = "gresgate-doctor"
 DEADLINE_SECONDS = 600  # room for this machine's clock to be behind slurmctld's
 
 # Slurm's error numbers that only a trial tells apart.
-NOT_IN_GROUP, NO_SUCH_NODES, PARTITION_BARS_JOB, OVER_A_LIMIT = 2003, 2014, 2015, 2050
+NOT_IN_GROUP, NO_SUCH_NODES, PARTITION_BARS_JOB, OVER_A_LIMIT, INVALID_TIME_LIMIT = 2003, 2014, 2015, 2050, 2051
 
 _UNKNOWN_UID = 99  # what Slurm makes of a name that it cannot resolve
 _BARRED_WORDS = "Requested partition configuration not available now"
@@ -36,6 +37,7 @@ class Request(Record, frozen=True):
     seat: Seat = Seat()
     excluded: frozenset[str] = frozenset()
     external: bool = False
+    minutes: int = 1  # its time limit; 0 leaves that to Slurm
 
 
 class Accepted(Record, frozen=True):
@@ -65,13 +67,21 @@ async def try_job(transport: Transport, request: Request) -> Accepted | Rejected
 
 def _submission(request: Request) -> dict[str, object]:
     """A placeholder's own, so that a job_submit plugin judges what it would judge for a pod."""
-    settings = JobSettings(request.account, request.partition, request.qos, job_name=NAME, timelimit=1)
+    settings = JobSettings(request.account, request.partition, request.qos, job_name=NAME, timelimit=request.minutes)
     spec = JobSpec(
         Tag("", PodRef("", "", "")), request.user, settings, request.seat, 1, request.excluded, request.external
     )
     job = {key: value for key, value in wire.submission(spec)["job"].items() if key != "argv"}
-    job |= {"comment": "A trial, which never runs", "hold": True, "deadline": int(time.time()) + DEADLINE_SECONDS}
+    job |= {"comment": "A trial, which never runs", "hold": True, **_deadline(request.minutes)}
     return {"job": job if request.external else job | {"script": "#!/bin/sh\n"}}
+
+
+def _deadline(minutes: int) -> dict[str, object]:
+    """Slurm ends a pending job once its time limit, or its minimum time if it has one, no longer fits before this."""
+    soon = int(time.time()) + DEADLINE_SECONDS
+    if minutes in (0, UNLIMITED):
+        return {"deadline": soon + 60, "time_minimum": 1}
+    return {"deadline": soon + 60 * minutes}
 
 
 class _Submitted(Struct):

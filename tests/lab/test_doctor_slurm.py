@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestServer
 
 from gresgate.config import SlurmSettings
 from gresgate.console.doctor.slurm import slurm
+from gresgate.core.durations import UNLIMITED
 from gresgate.core.node import Node, NodeManifest
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
@@ -160,6 +161,19 @@ def test_a_partition_that_takes_a_job_and_never_runs_it_is_named(accounted, doct
     assert finding.result == result and "partition high" in finding.message
 
 
+def test_a_time_limit_that_slurm_refuses_is_named(accounted, doctor):
+    change, undo = "MaxWall=60 Flags+=DenyOnLimit", "MaxWall=-1 Flags-=DenyOnLimit"
+    with changed(accounted, *(f"sacctmgr -i modify qos pods set {setting}" for setting in (change, undo))):
+        within, over = (doctor(accounted, time_limit=limit)["slurm-tenant"] for limit in ("1:00:00", "4:00:00"))
+    assert (within.result, over.result) == ("ok", "failure") and "slurm.tenants.team.timeLimit" in over.fix
+
+
+@pytest.mark.parametrize("limit", [None, "UNLIMITED", "30d"])
+def test_a_trials_deadline_does_not_fail_a_tenant_whose_jobs_last_longer(accounted, doctor, limit):
+    with changed(accounted, *(f"scontrol update PartitionName=k8s DefaultTime={time}" for time in (600, "INFINITE"))):
+        assert doctor(accounted, time_limit=limit)["slurm-tenant"].result == "ok"
+
+
 def test_a_tenant_that_may_not_take_slices_is_told_how_to(accounted, doctor):
     finding = doctor(accounted, user="alice")["slurm-tenant"]
     assert finding.result == "warning" and "modify user alice set MaxTRESPerJob=gres/mig=" in finding.fix
@@ -214,6 +228,13 @@ def test_the_manuals_partition_keeps_sbatch_from_slices_without_accounting(plain
             Operator(plain.plan).sbatch("mig:7", "mail", partition=partition)
 
 
+def test_a_site_that_requires_a_time_limit_is_told_where_to_set_it(plain, doctor):
+    reconfigure(plain, drop="JobSubmitPlugins", add="JobSubmitPlugins=require_timelimit\n")
+    finding = doctor(plain)["slurm-tenant"]
+    assert finding.result == "failure" and "slurm.tenants.team.timeLimit" in finding.fix
+    assert doctor(plain, time_limit="4:00:00")["slurm-tenant"].result == "ok"
+
+
 def test_a_pod_that_would_take_all_of_a_nodes_memory_is_warned_of(plain, doctor):
     reconfigure(plain, drop="DefMemPerCPU")
     assert doctor(plain)["slurm-memory"].result == "warning"
@@ -223,7 +244,7 @@ def test_a_pod_that_would_take_all_of_a_nodes_memory_is_warned_of(plain, doctor)
     assert doctor(plain)["slurm-memory"].result == "warning", "it does not cover slices"
 
 
-async def interrupted_trial(lab):
+async def interrupted_trial(lab, minutes=1):
     class Interrupted(Transport):
         async def call(self, name, method, *rest):
             if method == "DELETE":
@@ -232,9 +253,8 @@ async def interrupted_trial(lab):
 
     async with Interrupted(settings_of(lab)) as transport:
         with pytest.raises(SlurmError, match="broke"):
-            await trial.try_job(transport, trial.Request(TENANT_USER))
-    (job_id,) = Operator(lab.plan).live_jobs()
-    return job_id
+            await trial.try_job(transport, trial.Request(TENANT_USER, minutes=minutes))
+    return max(Operator(lab.plan).live_jobs())
 
 
 async def test_a_trial_that_is_never_cancelled_is_held_has_a_deadline_and_is_not_the_services(plain):
@@ -243,14 +263,16 @@ async def test_a_trial_that_is_never_cancelled_is_held_has_a_deadline_and_is_not
         assert (await service.job(job_id)).tag is None
     job = Operator(plain.plan).job(job_id)
     assert (job["job_state"], job["state_reason"]) == (["PENDING"], "JobHeldUser")
-    assert job["deadline"]["number"] - job["submit_time"]["number"] == pytest.approx(trial.DEADLINE_SECONDS, abs=30)
+    assert job["deadline"]["number"] - job["submit_time"]["number"] == pytest.approx(
+        trial.DEADLINE_SECONDS + 60, abs=30
+    )
 
 
 @pytest.mark.long
 async def test_slurm_itself_ends_a_trial_that_is_never_cancelled(plain, monkeypatch):
-    monkeypatch.setattr(trial, "DEADLINE_SECONDS", 65)
-    job_id = await interrupted_trial(plain)
-    wait_for(lambda: Operator(plain.plan).state(job_id) == "DEADLINE", "the deadline to end it", 150)
+    monkeypatch.setattr(trial, "DEADLINE_SECONDS", 5)
+    jobs = [await interrupted_trial(plain, minutes) for minutes in (0, 240, UNLIMITED)]
+    wait_for(lambda: set(map(Operator(plain.plan).state, jobs)) == {"DEADLINE"}, "their deadlines to end them", 150)
 
 
 async def test_a_slurm_without_job_states_is_told_which_version_to_get(tmp_path):

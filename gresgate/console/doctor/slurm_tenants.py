@@ -49,6 +49,7 @@ class _TenantCheck:
         self._namespace = namespace
         self._tenant = tenant = setup.settings.tenants[namespace]
         self._key = f"slurm.tenants.{namespace}"
+        self._minutes = tenant.time_limit or tenant.max_time_limit or 0  # of a pod that names no limit
         partitions = [name for name in tenant.partitions or () if name in setup.partitions]
         self._lists_unknown_partition = len(partitions) < len(tenant.partitions or ())
         self._choices = [
@@ -70,7 +71,7 @@ class _TenantCheck:
         yield self._memory()
 
     async def _problems(self) -> list[Finding]:
-        """The defaults must work together, and each other value with some values of the other lists."""
+        """Finds what cannot run. The defaults must work together, and any other value in some combination."""
         default = self._choices[0]
         if rejected := await self._why_not(default):
             return [self._rejection(default, rejected)]
@@ -116,7 +117,7 @@ class _TenantCheck:
                 gres=(Gres(gres, "", 1),) if gres else (),
                 isolation=self._tenant.isolation if gres == "gpu" else "None",
             )
-            request = Request(self._tenant.user, *choice, seat=seat)
+            request = Request(self._tenant.user, *choice, seat=seat, minutes=self._minutes)
             self._tried[choice, gres] = await self._try_job(self._setup.as_placeholder(request, nodes))
         return self._tried[choice, gres]
 
@@ -124,14 +125,14 @@ class _TenantCheck:
         return [(gres, outcome) for (_, gres), outcome in self._tried.items() if isinstance(outcome, Accepted)]
 
     def _partition_limits(self) -> Iterator[Finding]:
-        """Slurm does not hold these against a job that is held."""
-        used, limit = {outcome.partition for _, outcome in self._accepted()}, self._tenant.time_limit or 0
+        """Checks each partition's state and MaxTime, which Slurm does not hold against a job that is held."""
+        used = {outcome.partition for _, outcome in self._accepted()}
         for name, partition in self._setup.partitions.items():
             if name in used and partition.down:
                 yield self._finding(
                     "warning", f"partition {name} is down", f"scontrol update Partition={name} State=UP"
                 )
-            if name in used and 0 < partition.max_minutes < limit:
+            if name in used and 0 < partition.max_minutes < self._minutes:
                 longest = spell(partition.max_minutes)
                 message = f"its timeLimit is over the MaxTime of partition {name}, so its pods would wait for ever"
                 yield self._finding("warning", message, f'Set {self._key}.timeLimit to "{longest}" or less.')
@@ -156,7 +157,9 @@ class _TenantCheck:
             case trial.OVER_A_LIMIT if gres:
                 return f"To allow them, run `sacctmgr modify user {user} set MaxTRESPerJob=gres/{gres}=N`."
             case trial.OVER_A_LIMIT:
-                return f"Raise the limit: see `sacctmgr show association user={user}` and `sacctmgr show qos`."
+                return f"Lower {key}.timeLimit or defaultMemory, or raise the limit of {user}'s association or QOS."
+            case trial.INVALID_TIME_LIMIT | api.NO_TIME_LIMIT:
+                return f"Set {key}.timeLimit to a time that the partition and the site's rules allow."
             case trial.PARTITION_BARS_JOB | trial.NOT_IN_GROUP:
                 return f"Admit {user} in the partition's AllowGroups, AllowAccounts and AllowQos in slurm.conf."
             case trial.NO_SUCH_NODES:
