@@ -18,6 +18,7 @@ from gresgate.core import formats, names, profiles
 from gresgate.core.errors import Invalid
 from gresgate.core.formats import Count, Flag, Format, ListOf, Name, Numbers, Schema, Seconds, Text, Whole, one_of
 from gresgate.core.pools.timing import PoolTiming
+from gresgate.core.scheduling.policy import Policy
 from gresgate.core.sections import Rule, Section
 from gresgate.core.tenants import Tenant, UserName
 from gresgate.documents import documents_in
@@ -195,6 +196,13 @@ class Settings(Section):
     @classmethod
     def _is_none_if_empty(cls, slurm: object) -> object:
         return None if slurm == {} else slurm
+
+    @property
+    def policy(self) -> Policy:
+        mig, providers = self.mig, self.pools.providers
+        return Policy(
+            self.installation, frozenset(mig.profiles), providers, mig.reserve_after_seconds, mig.unschedulable_seconds
+        )
 
     def tenant(self, namespace: str) -> Tenant | None:
         return self.slurm.tenants.get(namespace) if self.slurm else None

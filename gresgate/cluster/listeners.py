@@ -1,6 +1,13 @@
+"""Callbacks for changes, each shielded from the others' errors."""
+
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Generic, ParamSpec
+
+from gresgate import metrics
+
+log = logging.getLogger(__name__)
 
 _P = ParamSpec("_P")
 
@@ -24,4 +31,9 @@ class Listeners(Generic[_P]):
 
     def tell(self, *args: _P.args, **kwargs: _P.kwargs) -> None:
         for function in self._functions:
-            function(*args, **kwargs)
+            try:
+                function(*args, **kwargs)
+            except Exception:
+                # Passed on, it would keep the change from the other listeners, and be taken for the caller's own.
+                metrics.ERRORS.labels("listener").inc()
+                log.exception("%s failed", getattr(function, "__qualname__", function))

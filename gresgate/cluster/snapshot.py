@@ -1,8 +1,7 @@
 """Everything that gresgate watches."""
 
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any
 
 from gresgate.cluster.cache import Cache
@@ -10,13 +9,13 @@ from gresgate.cluster.work import run_all
 from gresgate.core import names, switches
 from gresgate.core.gpu_node import GpuNode
 from gresgate.core.gpu_pool import GpuPool, pools_of
-from gresgate.core.inventory import Inventory
 from gresgate.core.jobless import is_jobless, is_slurms, of_another_scheduler
 from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Node, NodeManifest
 from gresgate.core.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.switches import SwitchBoard, Switches
+from gresgate.core.volumes import StorageClass, StorageManifest, Volume, VolumeClaim
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 
@@ -38,6 +37,9 @@ class Snapshot:
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
         self.boards = Cache.of_one(kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchBoard)
+        self.volume_claims = Cache(kube, paths.VOLUME_CLAIMS, StorageManifest, VolumeClaim.of)
+        self.volumes = Cache(kube, paths.VOLUMES, StorageManifest, Volume.of)
+        self.storage_classes = Cache(kube, paths.STORAGE_CLASSES, StorageManifest, StorageClass.of)
         self.caches: tuple[Cache[Any], ...] = (
             self.pods,
             self.other_pods,
@@ -46,12 +48,16 @@ class Snapshot:
             self.pools,
             self.claims,
             self.boards,
+            self.volume_claims,
+            self.volumes,
+            self.storage_classes,
         )
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self._jobless = [cache.index(is_jobless) for cache in (self.pods, self.other_pods)]
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
         self._unbound = self.pods.index(lambda pod: pod.awaits_node)
+        self._constrained = self.pods.index(_is_constrained)
         self.pods_by_brake = self.pods.index(lambda pod: pod.brake)
         self.pods_of_pool = self.pods.index(lambda pod: pod.pool)
         self.nodes_of_pool = self.nodes.index(lambda node: node.provisioned)
@@ -63,6 +69,11 @@ class Snapshot:
     @property
     def waiting(self) -> list[Pod]:
         return self._unbound[True]
+
+    @property
+    def constrained_with_job(self) -> list[Pod]:
+        """The unbound pods that have a job, and whose node may limit another pod's."""
+        return self._constrained[True]
 
     @property
     def jobless_on_slurm_nodes(self) -> list[Pod]:
@@ -85,19 +96,7 @@ class Snapshot:
     async def run(self) -> None:
         await run_all(*self.caches)
 
-    @asynccontextmanager
-    async def feeding(
-        self, inventory: Inventory, changed: Callable[[str], None] = lambda _: None
-    ) -> AsyncIterator[None]:
-        def update(latest: Node | GpuNode, *_: object) -> None:
-            node, record, room = (
-                self.nodes.get(latest.key),
-                self.gpu_nodes.get(latest.key),
-                inventory.rooms.get(latest.key),
-            )
-            if (room.node is not node or room.record is not record) if room else record:
-                inventory.update(latest.key, node, record)
-                changed(latest.key)
 
-        async with self.nodes.watching(update), self.gpu_nodes.watching(update):
-            yield
+def _is_constrained(pod: Pod) -> bool:
+    is_limiting = pod.constraints.concern_other_pods or bool(pod.constraints.host_ports)
+    return is_limiting and pod.job is not None and pod.awaits_node

@@ -32,10 +32,11 @@ class Demand(Record, frozen=True, cache_hash=True):
     slices: tuple[SliceRequest, ...] = ()
     tpus: int = 0
     shared_gpus: int = 0  # time-sliced, which no Slurm job can stand for
+    memory: int = 0  # in bytes, as the scheduler counts it
 
     @property
     def profiles(self) -> tuple[str, ...]:
-        return tuple(request.profile for request in self.slices)
+        return tuple([request.profile for request in self.slices])
 
     @property
     def wants_devices(self) -> bool:
@@ -60,6 +61,7 @@ def _demand(asking: bytes) -> Demand:
         slices=_slices(spec),
         tpus=math.ceil(_total(spec, names.TPU)),
         shared_gpus=math.ceil(_total(spec, names.SHARED_GPU)),
+        memory=math.ceil(_total(spec, "memory")),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from gresgate.core.demand import Demand
 from gresgate.core.gpu_node import Model
 from gresgate.core.node import Node
-from gresgate.core.pools.provision import Provision
+from gresgate.core.pools.provision import MachineSize, Provision
 from gresgate.core.records import Record, Resource
 from gresgate.core.selectors import LabelSelector
 
@@ -28,6 +28,7 @@ class GpuPoolStatus(Record, frozen=True, omit_defaults=False):
     free: dict[str, int] = {}
     problem: str = ""
     machines: dict[str, Model] = {}  # the geometry that provisioned nodes have reported
+    sizes: dict[str, MachineSize] = {}  # the CPU and memory that they had left for pods
 
 
 class GpuPool(Resource, frozen=True):

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gresgate.core.inventory import Inventory
 from gresgate.core.jobs import Job
-from gresgate.core.offers import Offer, can_take_now
+from gresgate.core.offers import Offer
 from gresgate.core.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
 from gresgate.core.slurm_nodes import NodeMap
 
 _ESTIMATE_STEP = 300  # the estimate drifts with every backfill cycle, and each change is a write
 _NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
 
 
-class Obstacle(NamedTuple):
+class Holdup(NamedTuple):
     verdict: Verdict
     node: str = ""  # by Slurm's name
     lasting: bool = False
@@ -39,18 +40,22 @@ def exclusions_for(job: Job, offer: Offer, nodes: NodeMap) -> frozenset[str] | N
     return None if excluded == job.excluded & nodes.slurm_nodes.keys() else excluded
 
 
-def obstacle_to(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> Obstacle | None:
+def holdup_of(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> Holdup | None:
     """No pod of a running job is let go to its node until all of them can be."""
     tickets = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
     if not any(pod.node for pod in members) and len({ticket.seat for ticket in tickets}) < tickets[0].seats:
-        return Obstacle(Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing"))
-    for pod in members:
-        if not pod.awaits_node or pod.granted_node:
-            continue
-        name = job.node_for(pod) or ""
-        node = nodes.nodes.get(name)
-        if node is None or not can_take_now(pod, node, inventory):
-            lasting = node is None or not pod.rules.allow_once_healthy(node)
-            message = f"Slurm job {job.id} runs on {name}, which cannot take pod {pod.ref.name}"
-            return Obstacle(Verdict(Reason.GRANTED_NODE_UNFIT, message if lasting else f"{message} now"), name, lasting)
-    return None
+        return Holdup(Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing"))
+    holdups = (_holdup_at_its_node(job, pod, nodes, inventory) for pod in members if pod.awaits_node)
+    return max(filter(None, holdups), key=lambda holdup: holdup.lasting, default=None)
+
+
+def _holdup_at_its_node(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> Holdup | None:
+    name = job.node_for(pod) or ""
+    message = f"Slurm job {job.id} runs on {name}, which cannot take pod {pod.ref.name}"
+    if (node := nodes.nodes.get(name)) is None:
+        return None if pod.granted_node else Holdup(Verdict(Reason.GRANTED_NODE_UNFIT, message), name, lasting=True)
+    obstacle = Search(pod, inventory).obstacle(node.name)
+    if obstacle is None or (pod.granted_node and not obstacle.is_lasting):
+        return None
+    when = "" if obstacle.is_lasting else " now"
+    return Holdup(Verdict(Reason.GRANTED_NODE_UNFIT, f"{message}{when}: {obstacle.why}"), name, obstacle.is_lasting)

@@ -62,6 +62,7 @@ class Node(Record, frozen=True):
     allocatable: dict[str, int] = {}
     protected: bool = False
     cordoned_by_us: bool = False
+    millicpus: int | None = None  # `allocatable` has whole CPUs, as Slurm counts them
 
     @classmethod
     def of(cls, manifest: NodeManifest) -> Self:
@@ -79,6 +80,7 @@ class Node(Record, frozen=True):
             allocatable={name: int(amount(n)) for name, n in status.allocatable.items() if _is_counted(name)},
             protected=manifest.metadata.annotations.get(names.PROTECT) == "true",
             cordoned_by_us=names.CORDONED in manifest.metadata.annotations,
+            millicpus=int(amount(status.allocatable["cpu"]) * 1000) if "cpu" in status.allocatable else None,
         )
 
     @property
@@ -106,4 +108,4 @@ class Node(Record, frozen=True):
 
 
 def _is_counted(resource: str) -> bool:
-    return resource in ("cpu", "memory", names.TPU, *names.WHOLE_GPUS) or resource.startswith(names.MIG_PREFIX)
+    return resource in ("cpu", "memory", "pods", names.TPU, *names.WHOLE_GPUS) or resource.startswith(names.MIG_PREFIX)

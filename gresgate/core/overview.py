@@ -7,7 +7,7 @@ from gresgate.core.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.reasons import Reason
 from gresgate.core.records import Record
-from gresgate.core.room import why_closed
+from gresgate.core.scheduling.node_info import why_closed
 
 
 class _Row(Record, frozen=True, omit_defaults=False):

@@ -29,6 +29,10 @@ def pack(gpus: Mapping[str, Layout], profiles: tuple[str, ...]) -> Packing | Non
     return Packing(cost, tuple(Place(uuids[gpu], o.profile.name, o.start, o.profile.size) for gpu, o in steps))
 
 
+def can_pack(layouts: tuple[Layout, ...], profiles: tuple[str, ...]) -> bool:
+    return _search(layouts, profiles) is not None
+
+
 def cost_on(layout: Layout, option: Option) -> Cost:
     """Between equal losses the fuller GPU wins, which leaves whole GPUs for large slices."""
     return option.loss, -layout.slots_used

@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from gresgate.core import names
+from gresgate.core.constraints import Constraints, Labels
 from gresgate.core.demand import Demand, demand_of
 from gresgate.core.errors import Invalid
 from gresgate.core.gangs import GANG_KEYS
@@ -17,6 +18,11 @@ from gresgate.core.selectors import NodeRules
 
 _T = TypeVar("_T", bound=Hashable)
 _LONGEST_BACK_OFF, _NODES_AVOIDED = 300, 16
+_LABELS_OF_ONE_POD = (
+    "apps.kubernetes.io/pod-index",
+    "batch.kubernetes.io/job-completion-index",
+    "statefulset.kubernetes.io/pod-name",
+)
 
 
 class PodRef(Record, frozen=True):
@@ -99,6 +105,9 @@ class Pod(Record, frozen=True):
 
     exit_code: int = 0  # never 0 for a pod that has failed
 
+    labels: Labels = ()
+    constraints: Constraints = Constraints()
+
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
@@ -139,6 +148,8 @@ class Pod(Record, frozen=True):
             needs_pool=needs_pool,
             pool=meta.labels.get(names.POOL, ""),
             exit_code=(status.exit_code or 1) if status.phase == "Failed" else 0,
+            labels=_labels(meta.labels),
+            constraints=_shared(spec.constraints(meta.namespace)),
         )
 
     @property
@@ -180,6 +191,13 @@ class Pod(Record, frozen=True):
         return self.run.job if self.run else self.job
 
     @property
+    def signature(self) -> Hashable:
+        """What decides where it fits. Pods with the same signature are called like pods."""
+        labels = self.labels if self.constraints.concern_other_pods else ()
+        shared = tuple(label for label in labels if label[0] not in _LABELS_OF_ONE_POD)
+        return self.ref.namespace, self.priority, self.needs_job, self.demand, self.rules, self.constraints, shared
+
+    @property
     def rank(self) -> tuple[int, float, str, str]:
         """Priority, then age. Creation times have whole seconds, so names keep the order the same everywhere."""
         return -self.priority, self.created, self.ref.name, self.ref.uid
@@ -188,6 +206,10 @@ class Pod(Record, frozen=True):
 def job_notes(metadata: dict[str, str]) -> dict[str, str]:
     prefixes = (names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)
     return {key: value for key, value in metadata.items() if key.startswith(prefixes) or key in GANG_KEYS}
+
+
+def _labels(labels: dict[str, str]) -> Labels:
+    return _shared(tuple(_shared(label) for label in sorted(labels.items()) if label[0] != names.JOB))
 
 
 def _demand(manifest: PodManifest) -> Demand:

@@ -15,6 +15,9 @@ class Reason(StrEnum):
     PROFILE_NOT_LISTED = "ProfileNotListed"
     NEVER_FITS = "NeverFits"
     CLAIM_REFUSED = "ClaimRefused"
+    VOLUME_NOT_READY = "VolumeNotReady"
+    NO_NODE_FITS = "NoNodeFits"
+    UNSCHEDULABLE = "Unschedulable"
 
     SLURM_PENDING = "SlurmPending"
     SLURM_UNREACHABLE = "SlurmUnreachable"
@@ -55,7 +58,6 @@ class Reason(StrEnum):
     # Only in explanations.
     NOT_SEEN = "NotSeenYet"
     NOT_MANAGED = "NotManaged"
-    UNSCHEDULABLE = "Unschedulable"
     STARTING = "Starting"
     RUNNING = "Running"
     FINISHED = "Finished"

@@ -24,9 +24,8 @@ class Requirement(Record, frozen=True):
                 return value is not None
             case "DoesNotExist":
                 return value is None
-            case "Gt" | "Lt" if value and self.values and _is_integer(value) and _is_integer(self.values[0]):
-                difference = int(value) - int(self.values[0])
-                return difference > 0 if self.operator == "Gt" else difference < 0
+            case "Gt" | "Lt" if value and self.values:
+                return _compares(value, self.operator, self.values[0])
         return False
 
 
@@ -68,11 +67,11 @@ class Toleration(Record, frozen=True):
     effect: str = ""
 
     def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.key in ("", taint.key)
-            and self.effect in ("", taint.effect)
-            and (self.operator == "Exists" or self.value == taint.value)
-        )
+        if self.key not in ("", taint.key) or self.effect not in ("", taint.effect):
+            return False
+        if self.operator in ("Gt", "Lt"):
+            return _compares(taint.value, self.operator, self.value)
+        return self.operator == "Exists" or self.value == taint.value
 
 
 class NodeRules(Record, frozen=True, cache_hash=True):
@@ -82,11 +81,14 @@ class NodeRules(Record, frozen=True, cache_hash=True):
     tolerations: tuple[Toleration, ...] = ()
 
     def allow(self, node: Node) -> bool:
-        return self.select(node) and all(self._tolerate(taint) for taint in node.taints)
+        return self.select(node) and not self.untolerated(node)
 
     def allow_once_healthy(self, node: Node) -> bool:
         """Looks past a cordon or NotReady, which may well be over before a queued job starts."""
-        return self.select(node) and all(self._tolerate(taint) for taint in node.taints if not taint.passing)
+        return self.select(node) and all(taint.passing for taint in self.untolerated(node))
+
+    def untolerated(self, node: Node) -> list[Taint]:
+        return [taint for taint in node.taints if not self._tolerate(taint)]
 
     def select(self, node: Node) -> bool:
         return all(node.labels.get(key) == value for key, value in self.selector) and (
@@ -100,5 +102,8 @@ class NodeRules(Record, frozen=True, cache_hash=True):
         return taint.effect == "PreferNoSchedule" or any(t.tolerates(taint) for t in self.tolerations)
 
 
-def _is_integer(text: str) -> bool:
-    return re.fullmatch(r"[+-]?[0-9]{1,18}", text) is not None
+def _compares(value: str, operator: str, bound: str) -> bool:
+    """Applies Gt or Lt, which hold only between integers."""
+    if not all(re.fullmatch(r"[+-]?[0-9]{1,18}", text) for text in (value, bound)):
+        return False
+    return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)

@@ -7,6 +7,7 @@ import asyncio
 import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core.gpu_node import Allocation
@@ -29,13 +30,13 @@ class Allotter:
     def __init__(self, cluster: Cluster, chooser: Chooser) -> None:
         self._cluster = cluster
         self._chooser = chooser
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # a lock goes with its last user
         self._next: defaultdict[str, _Batch] = defaultdict(_Batch)
 
     async def allot(self, pod: Pod, node: str) -> None:
         batch = self._next[node]
         batch.pods[pod.key] = pod
-        async with self._turns[node]:
+        async with self._turns.setdefault(node, asyncio.Lock()):
             if self._next.get(node) is batch:
                 await self._store(node, self._next.pop(node))
         if pod.key not in batch.allotted:
@@ -57,9 +58,9 @@ class Allotter:
                 return
 
     def _allocations(self, pod: Pod, node: str, batch: _Batch) -> list[Allocation]:
-        """Each choice holds its places, so the next pod's avoids them."""
+        """Each choice is assumed, so the next pod's avoids them."""
         try:
-            places, attempt = self._chooser.choose(pod, [node]).places, secrets.token_hex(6)
+            places, attempt = self._chooser.choose(pod, [node])[0].places, secrets.token_hex(6)
         except Unfit as why:
             batch.refusals[pod.key] = str(why)
             return []

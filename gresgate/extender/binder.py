@@ -39,7 +39,7 @@ class Binder:
                     return await self._try(await pods.read(ref), node)
             return await self._try(await pods.read(ref), node)
         finally:
-            self._chooser.let_go(ref.uid)
+            self._chooser.forget(ref.uid)
 
     async def _try(self, pod: Pod | None, node: str) -> None:
         if pod and pod.node == node:

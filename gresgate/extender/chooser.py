@@ -1,18 +1,19 @@
 """Choices that are remembered from filter until bind.
 
 The scheduler filters the next pod before the last one's bind has landed, and never says when it gives a choice up.
-So each choice holds its slices in memory for a short time. The holds only save retries: the ledger decides.
+So each choice is assumed for a short time. That only saves retries: the ledger decides.
 """
 
 import asyncio
 from collections.abc import Collection
 
+from gresgate.cluster.feeding import feeding
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.core.inventory import Inventory, Placement
 from gresgate.core.pod import Pod
+from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.extender.choice import Unfit, choose
 
-_HOLD_SECONDS = 10
+_ASSUMED_SECONDS = 10
 
 
 class Chooser:
@@ -25,24 +26,24 @@ class Chooser:
     async def run(self) -> None:
         await self._snapshot.synced()
         self.inventory = Inventory()
-        async with self._snapshot.feeding(self.inventory):
+        async with feeding(self._snapshot, self.inventory, self.inventory.update_pod):
             try:
                 self.ready = True
                 await asyncio.Future()
             finally:
                 self.ready = False
 
-    def consider(self, pod: Pod, offered: Collection[str]) -> Placement:
+    def consider(self, pod: Pod, offered: Collection[str]) -> list[Placement]:
         """Raises Unfit."""
-        self.let_go(pod.key)
-        return choose(pod, offered, self.inventory, self._snapshot.nodes.get, self._snapshot.pods_on.__getitem__)
+        self.forget(pod.key)
+        return choose(pod, offered, self.inventory)
 
-    def choose(self, pod: Pod, offered: Collection[str]) -> Placement:
-        placement = self.consider(pod, offered)
-        if placement.places:
-            self.inventory.hold(pod, placement)
-            self._expiries[pod.key] = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self.let_go, pod.key)
-        return placement
+    def choose(self, pod: Pod, offered: Collection[str]) -> list[Placement]:
+        placements = self.consider(pod, offered)
+        if placements[0].places:
+            self.inventory.assume(pod, placements[0])
+            self._expiries[pod.key] = asyncio.get_running_loop().call_later(_ASSUMED_SECONDS, self.forget, pod.key)
+        return placements
 
     def may_preempt(self, pod: Pod, node: str, victims: Collection[str]) -> bool:
         """Priority orders the gate. It takes no slice and no Slurm job away from a pod that has one."""
@@ -52,7 +53,7 @@ class Chooser:
             return False
         return not any(map(self._snapshot.pods.get, victims))
 
-    def let_go(self, pod_uid: str) -> None:
+    def forget(self, pod_uid: str) -> None:
         if expiry := self._expiries.pop(pod_uid, None):
             expiry.cancel()
-            self.inventory.let_go(pod_uid)
+            self.inventory.forget(pod_uid)

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct, field
 
 from gresgate import metrics
-from gresgate.core.admission import REFUSAL
 from gresgate.core.errors import Withheld
 from gresgate.core.manifest import PodManifest
 from gresgate.core.pod import Pod, PodRef
+from gresgate.core.scheduling.refusal import REFUSAL
 from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
@@ -63,9 +63,7 @@ def _filter(chooser: Chooser, asked: FilterArguments) -> dict[str, object]:
     if asked.node_names is None:
         return {"Error": f"{REFUSAL}the request has no NodeNames; set nodeCacheCapable: true on the extender"}
     try:
-        # A pod in a pool of its own has no choice to be made for it.
-        chosen = chooser.choose(Pod.of(asked.pod), asked.node_names).node
-        return {"NodeNames": [chosen] if chosen else asked.node_names}
+        return {"NodeNames": [placement.node for placement in chooser.choose(Pod.of(asked.pod), asked.node_names)]}
     except Unfit as why:
         return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(asked.node_names, f"{REFUSAL}{why}")}
 

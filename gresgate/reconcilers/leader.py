@@ -1,15 +1,15 @@
 """One term of leadership. Each starts from the caches alone, with nothing remembered from an earlier one."""
 
+import asyncio
 from collections.abc import Mapping
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Loop, run_all
 from gresgate.config import Settings
-from gresgate.core.inventory import Inventory
 from gresgate.core.pools.provision import ProviderName
 from gresgate.providers.api import Provider
 from gresgate.reconcilers.farewell import Farewell
-from gresgate.reconcilers.gate import Gate
+from gresgate.reconcilers.gate.gate import Gate
 from gresgate.reconcilers.jobs.grants import Grants
 from gresgate.reconcilers.jobs.jobless import JoblessPods
 from gresgate.reconcilers.jobs.leaks import Leaks
@@ -20,10 +20,8 @@ from gresgate.reconcilers.jobs.submissions import Submissions
 from gresgate.reconcilers.mig.node_records import NodeRecords
 from gresgate.reconcilers.mig.slice_users import SliceUsers
 from gresgate.reconcilers.mig.sweeper import Sweeper
-from gresgate.reconcilers.nominations import Nominations
 from gresgate.reconcilers.pools.dedicated import DedicatedPools
 from gresgate.reconcilers.pools.lifecycle import PoolLifecycle
-from gresgate.reconcilers.pools.shared import SharedPools
 from gresgate.reconcilers.pools.totals import PoolTotals
 from gresgate.reconcilers.pools.zombies import Zombies
 from gresgate.slurm.api import Slurm
@@ -36,30 +34,30 @@ async def lead(
     slurm = (
         SlurmCluster(api, cluster.snapshot, settings.slurm, settings.installation) if api and settings.slurm else None
     )
-    inventory, shared = Inventory(), SharedPools(cluster, providers, settings.installation)
+    gate = Gate(cluster, settings.policy._replace(providers=providers.keys()))
     loops: list[Loop] = [
-        Gate(cluster, settings.mig, shared),
-        Nominations(cluster, inventory),
         NodeRecords(cluster, slurm.map if slurm else None),
         SliceUsers(cluster),
         Sweeper(cluster),
-        PoolTotals(cluster, inventory, providers),
-        DedicatedPools(cluster, providers, settings.installation),
-        PoolLifecycle(cluster, providers, shared, settings),
+        PoolTotals(cluster, gate.inventory, providers),
+        DedicatedPools(cluster, gate, settings.installation),
+        PoolLifecycle(cluster, providers, gate, settings),
         Zombies(cluster, providers, settings),
         Farewell(cluster, slurm, providers.values(), settings.installation),
     ]
     if slurm:
         loops += [
-            Submissions(cluster, slurm, inventory),
-            Grants(cluster, slurm, inventory),
+            Submissions(cluster, slurm, gate),
+            Grants(cluster, slurm, gate),
             Orphans(cluster, slurm),
             Leaks(cluster, slurm),
             NodeStates(cluster, slurm),
             NodeLabels(cluster, slurm),
-            JoblessPods(cluster, slurm.settings),
+            JoblessPods(cluster, slurm.settings, gate),
             slurm.board,
             slurm.map,
         ]
-    async with cluster.snapshot.feeding(inventory):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(gate.run())
+        await gate.synced.wait()  # so that the gate hears of each change before those who report to it
         await run_all(*loops)

@@ -7,16 +7,19 @@ from msgspec.structs import replace
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import Settings
 from gresgate.core import durations
-from gresgate.core.admission import decide, why_other_gate
 from gresgate.core.explanation import Answer, Evidence, Question
-from gresgate.core.inventory import Inventory
 from gresgate.core.job_settings import read_settings, within_bounds
 from gresgate.core.pod import Pod
 from gresgate.core.pools.limits import why_not_more
 from gresgate.core.pools.naming import Tenancy
-from gresgate.core.pools.steering import order_for
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.core.shortage import shortage
+from gresgate.core.scheduling.cycle import judge
+from gresgate.core.scheduling.dedicated_pools import order_for
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.machines import Machines
+from gresgate.core.scheduling.search import Search
+from gresgate.core.scheduling.shortage import shortage
+from gresgate.core.scheduling.state import why_other_gate
 
 
 class Answers:
@@ -42,7 +45,7 @@ class Answers:
             evidence = replace(evidence, pool_progress=f"{claim.status.phase}: {claim.status.message}")
         if not (pod.claim and pod.awaits_node):
             return evidence
-        free, why = shortage(pod, self._inventory().rooms.values())
+        free, why = shortage(pod, self._inventory())
         rivals = (other for other in self._snapshot.waiting if other.claim and other.gated and not other.needs_job)
         place = 1 + sum(other.rank < pod.rank for other in rivals) if why and not pod.needs_job else None
         return replace(evidence, place_in_queue=place, free_slices=free, why_it_does_not_fit=why)
@@ -59,14 +62,14 @@ class Answers:
             )
         if pod.needs_pool:
             return self._forecast_pool(pod, together)
-        verdict, _ = decide(pod, self._inventory(), self._settings.mig.profiles)
+        verdict = judge(pod, Search(pod, self._inventory()).anywhere(), self._settings.policy)
         pools = (pool.key for pool in self._snapshot.pools if pool.provision_for(pod.ref.namespace, pod.demand))
         if not verdict.admits and (pool := next(pools, None)):
             return verdict._replace(message=f"{verdict.message}; GpuPool {pool} may add a node for it")
         return verdict
 
     def _forecast_pool(self, pod: Pod, together: int) -> Verdict:
-        order = order_for(pod, Tenancy("", None, together), self._snapshot.pools)
+        order = order_for(pod, Tenancy("", None, together), self._inventory(), Machines(self._inventory()))
         if isinstance(order, Verdict):
             return order
         claims = (claim.spec for claim in self._snapshot.claims)

@@ -8,12 +8,12 @@ from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import Settings
 from gresgate.core.demand import Demand
-from gresgate.core.inventory import Inventory
 from gresgate.core.orphans import HELD
 from gresgate.core.pools.claim import Phase
 from gresgate.core.profiles import parse_profile
 from gresgate.core.reasons import Reason
-from gresgate.core.shortage import fragmentation
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.shortage import fragmentation
 
 _REASONS = set(Reason)
 _JOBLESS_NAMED = 100
@@ -33,9 +33,9 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings)
         metrics.WAITING_PODS.labels(reason, _profile(demand, settings.mig.profiles)).inc(pods)
         metrics.OLDEST_WAIT.labels(reason).set(snapshot.now() - oldest[reason])
 
-    rooms, phases = inventory.rooms.values(), Counter(claim.status.phase for claim in snapshot.claims)
-    metrics.FRAGMENTATION.set(fragmentation(Counter(layout for room in rooms for layout in room.gpus.values())))
-    metrics.CLOSED_NODES.set(sum(bool(room.closed and room.record.spec.carve) for room in rooms))
+    nodes, phases = inventory.nodes.values(), Counter(claim.status.phase for claim in snapshot.claims)
+    metrics.FRAGMENTATION.set(fragmentation(Counter(layout for node in nodes for layout in node.gpus.values())))
+    metrics.CLOSED_NODES.set(sum(bool(node.closed and node.record.spec.carve) for node in nodes))
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
     for phase in Phase:
         metrics.CLOUD_POOLS.labels(phase).set(phases[phase])

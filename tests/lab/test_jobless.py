@@ -61,7 +61,7 @@ def test_it_runs_on_a_gpu_outside_slurm(lab):
     resources = {"cpu": "1", "pods": "9", "nvidia.com/gpu": "1"}
     lab.api.create(paths.NODES, {"metadata": {"name": "own"}, "status": {"allocatable": resources}})
     try:
-        user.until_waiting("pod", Reason.ADMITTED, "Node own is not one of Slurm's")
+        user.until_waiting("pod", Reason.ADMITTED, "bound to own")
     finally:
         user.delete("pod", gracePeriodSeconds="0")
         lab.api.delete(paths.named(paths.NODES, "own"))

@@ -38,7 +38,7 @@ MUTANTS = {
         "gresgate.reconcilers.mig.sweeper:Sweeper._is_dead", "await self._cluster.pods.touch(pod)", "pass", 51
     ),
     "slots are free before the slice is destroyed": Mutant(
-        "gresgate.core.room:Room.__init__", "*record.status.slices", "", 43
+        "gresgate.core.scheduling.node_info:NodeInfo.__init__", "*record.status.slices", "", 43
     ),
     "the agent destroys a prepared slice": Mutant(
         "gresgate.agent.carving:Carving._is_unwanted", "holding.prepared or ", "", 2

@@ -95,13 +95,13 @@ class Scheduler:
             ]
             try:
                 if replica.chooser.ready and offered:
-                    node = replica.chooser.choose(pod, offered).node or world.rng.choice(offered)
+                    node = world.rng.choice(replica.chooser.choose(pod, offered)).node
                     _, slow = await asyncio.wait([replica.bind(pod, node)], timeout=10)
                     await asyncio.sleep(15 if slow else 0)  # as when its replica froze, and another must take over
                 await asyncio.sleep(1.5)
             except Unfit as why:
                 refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
-                patch = {"status": {"conditions": [refusal | {"message": f"gresgate: {why}"}]}}
+                patch = {"status": {"conditions": [refusal | {"message": f"{len(offered)} gresgate: {why}"}]}}
                 refused = world.write("PATCH", world.path_of(manifest) + "/status", patch)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(world.until(lambda: world.latest(refused) is not refused, refused), 300)  # noqa: B023

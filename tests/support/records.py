@@ -4,11 +4,11 @@ import msgspec
 
 from gresgate.core import names
 from gresgate.core.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
-from gresgate.core.inventory import Inventory
 from gresgate.core.manifest import PodManifest
 from gresgate.core.node import Node
 from gresgate.core.pod import Pod
 from gresgate.core.records import Metadata
+from gresgate.core.scheduling.inventory import Inventory
 from gresgate.lab.played.host import RUNTIME
 from gresgate.lab.played.models import MODELS
 from gresgate.lab.user import container
@@ -38,7 +38,7 @@ def carved(name="node", gpus=1, model="h100-80gb", allocations=()):
 def inventory_of(*records):
     inventory = Inventory()
     for record in records:
-        inventory.update(record.key, ready_node(record.key, labels={"name": record.key}), record)
+        inventory.update_node(record.key, ready_node(record.key, labels={"name": record.key}), record)
     return inventory
 
 

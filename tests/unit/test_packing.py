@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gresgate.core.admission import decide
 from gresgate.core.geometry import layout_of
 from gresgate.core.gpu_node import Place
 from gresgate.core.packing import pack
 from gresgate.core.profiles import parse_profile
+from gresgate.core.scheduling.search import Search
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
 from tests.support.records import carved, inventory_of, slice_pod
@@ -69,20 +69,15 @@ def test_fourteen_small_pods_touch_two_gpus_of_sixteen():
     inventory = inventory_of(carved("a", 8), carved("b", 8))
     for n in range(14):
         pod = slice_pod({"1g.10gb": 1}, f"pod-{n}")
-        inventory.hold(pod, inventory.best_anywhere(pod))
-    assert len({hold.places[0].gpu for hold in inventory.holds.values()}) == 2
+        inventory.assume(pod, Search(pod, inventory).anywhere())
+    assert len({placement.places[0].gpu for placement in inventory.assumed.values()}) == 2
 
 
 def test_preferred_affinity_outweighs_packing():
     inventory = inventory_of(carved("a"), carved("b"))
-    inventory.hold(first := slice_pod({"1g.10gb": 1}, "first"), inventory.fit(first, "a"))
+    inventory.assume(first := slice_pod({"1g.10gb": 1}, "first"), Search(first, inventory).fit("a"))
     wish = {"weight": 1, "preference": {"matchExpressions": [{"key": "name", "operator": "In", "values": ["b"]}]}}
     picky = slice_pod(
         {"1g.10gb": 1}, affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
     )
-    assert [inventory.best_anywhere(pod).node for pod in (slice_pod({"1g.10gb": 1}), picky)] == ["a", "b"]
-
-
-def test_a_profile_that_the_scheduler_does_not_ignore_waits_with_the_fix():
-    verdict, placement = decide(slice_pod({"1g.10gb": 1}), inventory_of(carved()), listed=())
-    assert (verdict.reason, placement, "mig.profiles" in verdict.message) == ("ProfileNotListed", None, True)
+    assert [Search(pod, inventory).best_liked("ab").node for pod in (slice_pod({"1g.10gb": 1}), picky)] == ["a", "b"]

@@ -7,24 +7,22 @@ import pytest
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.errors import Invalid
 from gresgate.core.gpu_pool import GpuPool, GpuPoolSpec
 from gresgate.core.manifest import PodManifest
 from gresgate.core.pod import Pod
-from gresgate.core.pools.choices import atomic_shapes
 from gresgate.core.pools.claim import ClaimSpec, ClaimStatus, NodePoolClaim, Phase
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation, PoolTags
 from gresgate.core.pools.lifecycle import Action, Facts, Owner, next_step
 from gresgate.core.pools.naming import Tenancy, pool_name, tenancy_of
 from gresgate.core.pools.provision import Machine, NodeTaint, Provision
 from gresgate.core.pools.shapes import PoolShape, has_drifted
-from gresgate.core.pools.steering import order_for, standing_nodes_suffice
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.reasons import Reason
 from gresgate.core.records import Metadata, OwnerReference
-from gresgate.core.selectors import LabelSelector
+from gresgate.core.scheduling.dedicated_pools import order_for
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.machines import Machines
 from gresgate.lab.user import tpu_pod
-from tests.support.records import ready_node
 
 SLICE = PoolShape("TPU", "ct5p-hightpu-4t", "tpu-v5p-slice", 4, 2, "2x2x2", multi_host=True)
 FULL = PoolShape(
@@ -43,8 +41,12 @@ def pod_of(spec, name="pod", labels={}):  # noqa: B006
     return Pod.of(msgspec.convert({"metadata": metadata, "spec": spec}, PodManifest))
 
 
-def allowing(*machines):
-    return Provision("GKE", ("team",), machines, 1000)
+def ordered(spec, machine):
+    cluster = Inventory()
+    cluster.gpu_pools["tpus"] = GpuPool(
+        Metadata("tpus"), GpuPoolSpec(provision=Provision("GKE", ("team",), (machine,), 1000))
+    )
+    return order_for(pod_of(spec), Tenancy("", None, 1), cluster, Machines(cluster))
 
 
 @pytest.mark.parametrize(
@@ -60,9 +62,7 @@ def allowing(*machines):
     ],
 )
 def test_a_slice_has_the_hosts_that_its_topology_and_chips_imply(accelerator, topology, chips, machine, hosts):
-    (shape,) = atomic_shapes(
-        pod_of(tpu_pod(topology, accelerator, chips)), 1, allowing(Machine(accelerator=accelerator))
-    )
+    (shape,) = ordered(tpu_pod(topology, accelerator, chips), Machine(accelerator=accelerator)).spec.shapes
     assert (shape.machine_type, shape.nodes, shape.multi_host) == (machine, hosts, hosts > 1)
 
 
@@ -80,8 +80,8 @@ def test_a_slice_has_the_hosts_that_its_topology_and_chips_imply(accelerator, to
 )
 def test_a_pod_gets_only_what_the_admin_allows(spec, saying):
     machine = Machine(accelerator="tpu-v6e-slice", topologies=("2x2",), reservations=("ours",))
-    with pytest.raises(Invalid, match=saying):
-        atomic_shapes(pod_of(spec), 1, allowing(machine))
+    reason, message = ordered(spec, machine)
+    assert reason is Reason.POOL_NOT_ALLOWED and saying in message
 
 
 def test_the_hash_keeps_its_values():
@@ -122,16 +122,6 @@ def test_a_restart_keeps_each_jobs_pool_and_two_workloads_never_share_one():
 @pytest.mark.parametrize("readable", ["", "-", "9.Ünï_code", "a" * 21 + "-b", "x" * 253])
 def test_every_name_is_one_that_gke_takes(readable):
     assert re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", pool_name("prod", readable, "uid"))
-
-
-def test_idle_adopted_nodes_serve_one_workload_and_not_two():
-    spec = GpuPoolSpec(LabelSelector(), provision=allowing(Machine(accelerator="tpu-v6e-slice")))
-    first, second = (pod_of(tpu_pod("2x4"), name, {names.POOL: name}) for name in ("first", "second"))
-    order = order_for(first, Tenancy("first", None, 2), [GpuPool(Metadata("tpus"), spec)])
-    nodes = [ready_node(name, labels=dict(first.rules.selector), allocatable={names.TPU: 4}) for name in "ab"]
-    assert standing_nodes_suffice(first, order, nodes, lambda _: (), [])
-    assert not standing_nodes_suffice(first, order, nodes[:1], lambda _: (), [])
-    assert not standing_nodes_suffice(second, order, nodes, lambda _: (), [first])
 
 
 def step(phase=Phase.READY, state=CloudState.RUNNING, stored=SLICE.hash, wanted=SLICE, age=1, idle=None, **facts):

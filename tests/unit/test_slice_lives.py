@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from gresgate.agent.carver import Carver
 from gresgate.agent.holdings import Claim
 from gresgate.core.gpu_node import GpuNode, GpuNodeSpec, Place
-from gresgate.core.inventory import Inventory
 from gresgate.core.records import Metadata
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
 from gresgate.lab.played import host as played
 from gresgate.nvml.driver import Nvml
 from tests.support.fake_nvml import fake_nvml
@@ -73,8 +74,8 @@ class SliceLives(RuleBasedStateMachine):
     @rule(limits=st.dictionaries(PROFILES, st.integers(1, 2), min_size=1, max_size=2))
     def create(self, limits):
         pod, inventory = slice_pod(limits, f"pod-{next(self.numbers)}"), Inventory()
-        inventory.update("node", self.node(), self.record)
-        if placement := inventory.best_anywhere(pod):
+        inventory.update_node("node", self.node(), self.record)
+        if placement := Search(pod, inventory).best(["node"]):
             self.allot(self.record.spec.allocations + allocations_for(pod, placement.places))
 
     @precondition(lambda self: self.record.spec.allocations)

@@ -112,8 +112,11 @@ spec:
                     type: array
                     minItems: 1
                     items:
-                      description: One kind of node. Without `gpus` it is a TPU host,
-                        whose type follows from the accelerator.
+                      description: 'One kind of node. Without `gpus` it is a TPU host,
+                        whose type follows from the accelerator. `cpus` and
+
+                        `memoryGi` keep it from being bought for a larger pod, until
+                        one of its nodes has reported its size.'
                       type: object
                       properties:
                         type:
@@ -146,6 +149,12 @@ spec:
                           type: object
                           additionalProperties:
                             type: string
+                        cpus:
+                          type: integer
+                          minimum: 0
+                        memoryGi:
+                          type: integer
+                          minimum: 0
                   maxNodes:
                     type: integer
                     minimum: 0
@@ -229,3 +238,14 @@ spec:
                             type: integer
                           media:
                             type: integer
+              sizes:
+                type: object
+                additionalProperties:
+                  description: What a node has for pods, once its DaemonSets run.
+                    Memory is in bytes, and what is unset is unknown.
+                  type: object
+                  properties:
+                    millicpus:
+                      type: integer
+                    memory:
+                      type: integer

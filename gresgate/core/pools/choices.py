@@ -1,14 +1,13 @@
 """The pools that would serve a pod, within what an admin allows, in the admin's order."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.pod import Pod
-from gresgate.core.pools.prospects import prospect
 from gresgate.core.pools.provision import Machine, NodeTaint, Provision
 from gresgate.core.pools.shapes import Devices, PoolShape
 from gresgate.core.pools.tpus import tpu_slice
@@ -17,13 +16,15 @@ from gresgate.core.pools.tpus import tpu_slice
 _HINTS = ("cloud.google.com/gke-tpu-ici-resiliency", "cloud.google.com/gke-location-hint")
 
 
-def atomic_shapes(pod: Pod, width: int, provision: Provision) -> tuple[PoolShape, ...]:
-    """`width` is how many such pods run together. Raises Invalid, with what rules each machine out."""
+def atomic_shapes(
+    pod: Pod, width: int, provision: Provision, pods_per_node: Callable[[PoolShape], int]
+) -> tuple[PoolShape, ...]:
+    """Returns a pool of each machine that would hold `width` such pods. Raises Invalid, with what rules each out."""
     shapes, refusals = [], []
     for machine in provision.machines:
         if bool(machine.gpus) == bool(pod.demand.gpus):
             try:
-                shapes.append(_atomic_shape(pod, width, machine, provision))
+                shapes.append(_atomic_shape(pod, width, machine, provision, pods_per_node))
             except Invalid as error:
                 refusals.append(f"{machine.type or machine.accelerator} {error}")
     if not shapes:
@@ -40,24 +41,18 @@ def shared_shapes(provision: Provision) -> tuple[PoolShape, ...]:
     )
 
 
-def _atomic_shape(pod: Pod, width: int, machine: Machine, provision: Provision) -> PoolShape:
-    own_pool = {key: value for key, value in pod.rules.selector if key in names.POOL_LABELS.values()}
+def _atomic_shape(
+    pod: Pod, width: int, machine: Machine, provision: Provision, pods_per_node: Callable[[PoolShape], int]
+) -> PoolShape:
     selector = dict(pod.rules.selector)
     spot = machine.spot == "Always" or (machine.spot == "Allowed" and selector.get(names.SPOT) == "true")
     shape = _shape("GPU" if machine.gpus else "TPU", machine, provision, spot, _reservation(selector, machine))
     if not machine.gpus:
         shape = _as_tpu_slice(shape, selector, pod.demand.tpus, width, machine)
-    elif pod.demand.gpus > machine.gpus:
-        raise Invalid(f"has only {machine.gpus} GPUs")
-    else:
-        shape = replace(shape, nodes=math.ceil(width / (machine.gpus // pod.demand.gpus)))
     if not shape.machine_type:
         raise Invalid("needs a machine type in the GpuPool")
-    node = prospect(replace(shape, labels=shape.labels | own_pool), provision.provider)
-    if not pod.rules.select(node):
-        lacking = [f"{key}={value}" for key, value in selector.items() if node.labels.get(key) != value]
-        raise Invalid(f"lacks {', '.join(lacking)}" if lacking else "does not match the pod's node affinity")
-    return shape
+    capacity = pods_per_node(shape)
+    return replace(shape, nodes=math.ceil(width / capacity)) if machine.gpus else shape
 
 
 def _as_tpu_slice(shape: PoolShape, selector: Mapping[str, str], chips: int, width: int, machine: Machine) -> PoolShape:

@@ -16,8 +16,16 @@ class NodeTaint(Record, frozen=True, order=True):
     value: str = ""
 
 
+class MachineSize(Record, frozen=True):
+    """What a node has for pods, once its DaemonSets run. Memory is in bytes, and what is unset is unknown."""
+
+    millicpus: int | None = None
+    memory: int | None = None
+
+
 class Machine(Record, frozen=True):
-    """One kind of node. Without `gpus` it is a TPU host, whose type follows from the accelerator."""
+    """One kind of node. Without `gpus` it is a TPU host, whose type follows from the accelerator. `cpus` and
+    `memoryGi` keep it from being bought for a larger pod, until one of its nodes has reported its size."""
 
     type: str = ""
     accelerator: str = ""
@@ -28,6 +36,12 @@ class Machine(Record, frozen=True):
     zone: str = ""
     placement_policy: str = ""
     labels: dict[str, str] = {}
+    cpus: Count = 0
+    memory_gi: Count = 0
+
+    @property
+    def size(self) -> MachineSize:
+        return MachineSize(self.cpus * 1000 or None, self.memory_gi * 2**30 or None)
 
 
 class Provision(Record, frozen=True):

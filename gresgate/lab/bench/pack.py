@@ -19,10 +19,11 @@ from rich.table import Table
 
 from gresgate.core.demand import Demand, SliceRequest
 from gresgate.core.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
-from gresgate.core.inventory import Inventory
 from gresgate.core.node import Node
 from gresgate.core.pod import Pod, PodRef
 from gresgate.core.records import Metadata
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
 from gresgate.lab.played.models import MODELS
 
 NODES, GPUS_A_NODE, SLOTS = 8, 8, 8
@@ -49,21 +50,23 @@ class Contender(Protocol):
 class Gresgate:
     def __init__(self) -> None:
         self._inventory = Inventory()
-        self._pods = {name: Pod(PodRef("", "", ""), demand=Demand(slices=(SliceRequest(name, ()),))) for name in _ASKED}
+        self._pods = {
+            name: Pod(PodRef("", "", ""), claim="-", demand=Demand(slices=(SliceRequest(name, ()),))) for name in _ASKED
+        }
         for name in map(str, range(NODES)):
             gpus = tuple(Gpu(f"{name}/{index}", index, _MODEL.name, GpuState.READY) for index in range(GPUS_A_NODE))
             status = GpuNodeStatus("boot", surveyed=True, models=(_MODEL,), gpus=gpus)
             record = GpuNode(Metadata(name), GpuNodeSpec("pool", carve=True, in_slurm=False), status)
-            self._inventory.update(name, Node(name, boot_id="boot"), record)
+            self._inventory.update_node(name, Node(name, boot_id="boot"), record)
 
     def take(self, number: int, profile: str) -> bool:
         pod = replace(self._pods[profile], ref=PodRef("", "", str(number)))
-        if placement := self._inventory.best_anywhere(pod):
-            self._inventory.hold(pod, placement)
+        if placement := Search(pod, self._inventory).best(self._inventory.nodes):
+            self._inventory.assume(pod, placement)
         return placement is not None
 
     def free(self, number: int) -> None:
-        self._inventory.let_go(str(number))
+        self._inventory.forget(str(number))
 
 
 class Baseline:

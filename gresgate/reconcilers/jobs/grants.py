@@ -9,24 +9,24 @@ from gresgate.cluster.work import Work
 from gresgate.core import names
 from gresgate.core.advice import unknown_user
 from gresgate.core.errors import Paused
-from gresgate.core.grants import exclusions_for, obstacle_to, why_pending
-from gresgate.core.inventory import Inventory
+from gresgate.core.grants import exclusions_for, holdup_of, why_pending
 from gresgate.core.jobs import Job, Phase, Unknown
 from gresgate.core.offers import offer_for
 from gresgate.core.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm_nodes import NodeMap
 from gresgate.core.vacancies import is_over
+from gresgate.reconcilers.gate.gate import Gate
 from gresgate.slurm.api import Refused
 
 _RECHECK_SECONDS = 0.25  # only while a running job's node cannot take its pod
 
 
 class Grants:
-    def __init__(self, cluster: Cluster, slurm: SlurmCluster, inventory: Inventory) -> None:
+    def __init__(self, cluster: Cluster, slurm: SlurmCluster, gate: Gate) -> None:
         self._cluster = cluster
         self._slurm = slurm
-        self._inventory = inventory
+        self._gate = gate
         self._deadlines: dict[int, float] = {}
         self._work = Work("grants", self._reconcile, workers=16)
 
@@ -55,7 +55,7 @@ class Grants:
         elif isinstance(job, Job) and job.has_no_user and (ticket := waiting[0].ticket):
             await self._give_back(waiting, unknown_user(ticket.user), reason=Reason.SLURM_REFUSED)
         elif isinstance(job, Unknown):
-            await self._show(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
+            self._report(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
         elif isinstance(job, Job) and nodes is None:
             return _RECHECK_SECONDS
         elif isinstance(job, Job) and nodes and job.phase is Phase.RUNNING:
@@ -68,10 +68,10 @@ class Grants:
     async def _wait(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> None:
         pods = self._cluster.pods
         waiting = [await pods.mark(p, annotations={names.GRANTED_NODE: None}) if p.granted_node else p for p in waiting]
-        await self._show(waiting, why_pending(job, self._cluster.snapshot.now()))
+        self._report(waiting, why_pending(job, self._cluster.snapshot.now()))
         if "PENDING" not in job.states or (ticket := waiting[0].ticket) is None:
             return
-        offer = offer_for(waiting, ticket.seats, ticket.shape.has_untyped_gpus, nodes, self._inventory)
+        offer = offer_for(waiting, ticket.seats, ticket.shape.has_untyped_gpus, nodes, self._gate.inventory)
         if len(offer.possible) < ticket.seats or exclusions_for(job, offer, nodes) is None:
             return
         fresh = await self._slurm.board.read(job.id)
@@ -94,14 +94,14 @@ class Grants:
         if moved := [p for p in waiting if p.granted_node and nodes.slurm_names.get(p.granted_node) != job.node_for(p)]:
             await self._cluster.pods.mark(moved[0], annotations={names.GRANTED_NODE: None})
             return 0
-        obstacle = obstacle_to(job, members, nodes, self._inventory)
-        if left <= 0 or (obstacle and obstacle.lasting):
-            why = obstacle.verdict.message if obstacle else f"The pod was not bound in time under Slurm job {job.id}"
-            avoid = [obstacle.node] if obstacle else [job.node_for(pod) or "" for pod in waiting]
+        holdup = holdup_of(job, members, nodes, self._gate.inventory)
+        if left <= 0 or (holdup and holdup.lasting):
+            why = holdup.verdict.message if holdup else f"The pod was not bound in time under Slurm job {job.id}"
+            avoid = [holdup.node] if holdup else [job.node_for(pod) or "" for pod in waiting]
             await self._abandon(job, members, why, [node for node in avoid if node])
             return None
-        if obstacle:
-            await self._show(waiting, obstacle.verdict)
+        if holdup:
+            self._report(waiting, holdup.verdict)
             return _RECHECK_SECONDS
         for pod in waiting:
             if not pod.granted_node:
@@ -130,9 +130,8 @@ class Grants:
         for pod in pods:
             notes = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
             pod = await self._cluster.pods.mark(pod, {names.JOB: None}, notes)
-            await self._cluster.pods.show(pod, Verdict(reason, f"{why}; the pod will get a new job"))
+            self._gate.report(pod, Verdict(reason, f"{why}; the pod will get a new job"))
 
-    async def _show(self, pods: Sequence[Pod], verdict: Verdict) -> None:
+    def _report(self, pods: Sequence[Pod], verdict: Verdict) -> None:
         for pod in pods:
-            if not pod.granted_node:  # from then on the gate speaks for it
-                await self._cluster.pods.show(pod, verdict)
+            self._gate.report(pod, verdict)

@@ -3,19 +3,21 @@
 Pods are first sorted into parties. A party is a gang, or one pod alone, and is worked on by one task at a time.
 """
 
+import asyncio
 from dataclasses import dataclass, field
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.cluster.work import Work, run_all
 from gresgate.core.errors import Invalid
-from gresgate.core.inventory import Inventory
 from gresgate.core.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.vacancies import vacancies
+from gresgate.reconcilers.gate.gate import Gate
 from gresgate.reconcilers.jobs.submitter import NotSubmitted, Submitter
 from gresgate.reconcilers.jobs.workloads import Workload, Workloads
 
 _REREAD_SECONDS = 30  # owners are not watched
+_PACE_SECONDS = 0.25
 _OUTAGE_PAUSE, _LONGEST_PAUSE = 1, 120
 
 
@@ -28,25 +30,25 @@ class _Party:
 
 
 class Submissions:
-    def __init__(self, cluster: Cluster, slurm: SlurmCluster, inventory: Inventory) -> None:
+    def __init__(self, cluster: Cluster, slurm: SlurmCluster, gate: Gate) -> None:
         self._cluster = cluster
         self._slurm = slurm
-        self._submitter = Submitter(cluster, slurm, inventory)
+        self._gate = gate
+        self._submitter = Submitter(cluster, slurm, gate.inventory)
         self._workloads = Workloads(cluster.kube, slurm.settings.tenants)
         self._parties: dict[str, _Party] = {}
         self._party_of: dict[str, str] = {}
         self._sorting = Work("job-settings", self._sort)
         self._serving = Work("submissions", self._serve)
+        self._retrying: Work[None] = Work("submission-retries", self._retry, workers=1)
 
     async def run(self) -> None:
-        snapshot = self._cluster.snapshot
         async with (
-            self._slurm.map.listeners.adding(self._on_nodes),
-            snapshot.pods.watching(self._on_pod),
-            snapshot.nodes.watching(self._on_nodes),
-            snapshot.gpu_nodes.watching(self._on_nodes),
+            self._slurm.map.listeners.adding(lambda: self._retrying.add(None)),
+            self._gate.planned.adding(lambda: self._retrying.add(None)),
+            self._cluster.snapshot.pods.watching(self._on_pod),
         ):
-            await run_all(self._sorting, self._serving)
+            await run_all(self._sorting, self._serving, self._retrying)
 
     def _on_pod(self, pod: Pod, old: Pod | None, new: Pod | None) -> None:
         if new is None or not pod.awaits_job:
@@ -57,9 +59,10 @@ class Submissions:
         if old and old.ticket and old.ticket.gang in self._parties:
             self._serving.add(old.ticket.gang)
 
-    def _on_nodes(self, *_: object) -> None:
-        lacking = (key for key, party in self._parties.items() if party.verdict and not party.refusals)
-        self._serving.add_all(lacking)
+    async def _retry(self, _: None) -> None:
+        """Serves again those that lacked a node, at a pace that a busy cluster does not quicken."""
+        self._serving.add_all(key for key, party in self._parties.items() if party.verdict and not party.refusals)
+        await asyncio.sleep(_PACE_SECONDS)
 
     def _leave(self, pod_uid: str) -> None:
         if key := self._party_of.pop(pod_uid, None):
@@ -80,7 +83,7 @@ class Submissions:
             workload = await self._workloads.of(pod)
         except Invalid as error:
             self._leave(pod_uid)
-            await self._cluster.pods.show(pod, Verdict(Reason.INVALID_JOB, str(error)))
+            self._gate.report(pod, Verdict(Reason.INVALID_JOB, str(error)))
             return _REREAD_SECONDS
         if self._waiting(pod_uid):
             key = f"{pod.ref.namespace}/{workload.gang.key}" if workload.gang else pod_uid
@@ -104,7 +107,7 @@ class Submissions:
                 party.not_before = now + _OUTAGE_PAUSE
         for pod in self._members(party):
             if party.verdict:
-                await self._cluster.pods.show(pod, party.verdict)
+                self._gate.report(pod, party.verdict)
         return party.not_before - now if party.not_before > now else None
 
     async def _try(self, key: str, party: _Party) -> Verdict | None:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
-from gresgate.core.inventory import Inventory
 from gresgate.core.job_spec import JobSpec, check_node_count, seat_for
 from gresgate.core.jobs import Tag
-from gresgate.core.offers import offer_for
+from gresgate.core.offers import may_clash, offer_for
 from gresgate.core.pod import Pod, Ticket
 from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.seats import Seat
 from gresgate.core.slurm_nodes import NodeMap
 from gresgate.kube import paths
@@ -52,10 +52,13 @@ class Submitter:
         """The job has a seat for each pod. Only the first is seated here."""
         owner, nodes, seat = pods[0], self.nodes(), self.seat_for(pods, workload)
         check_node_count(workload.settings, len(pods))
+        if any(may_clash(pod, other) for other in self._without_a_node() for pod in pods):
+            raise NotSubmitted(
+                Reason.SLURM_PENDING, "Waiting for another pod's job to start, for its node limits this one's"
+            )
         offer = offer_for(pods, len(pods), seat.has_untyped_gpus, nodes, self._inventory)
         if len(offer.possible) < len(pods):
-            subject = "No Slurm node has" if len(pods) == 1 else f"Fewer than {len(pods)} Slurm nodes have"
-            raise NotSubmitted(Reason.NO_SLURM_NODE, f"{subject} the GPUs, labels and taints that the pod allows")
+            raise NotSubmitted(*offer.why_too_few(len(pods)))
         everywhere = frozenset(nodes.slurm_nodes)
         tag = Tag(self._slurm.installation, owner.ref, bool(gang))
         spec = JobSpec(tag, workload.tenant.user, workload.settings, seat, len(pods), external=offer.external)
@@ -73,6 +76,12 @@ class Submitter:
         with self._noting_refusal(pod):
             await self._cluster.pods.mark(pod, {names.JOB: str(job_id)}, {names.TICKET: ticket})
         await self._cluster.pods.tell(pod, Verdict(Reason.JOB_SUBMITTED, f"Slurm job {job_id} stands for the pod"))
+
+    def _without_a_node(self) -> Iterator[Pod]:
+        """Yields the constrained pods that have a job, or are getting one, and are not assumed on its node yet."""
+        snapshot = self._cluster.snapshot
+        yield from filter(None, map(snapshot.pods.get, self._slurm.board.submitting))
+        yield from (pod for pod in snapshot.constrained_with_job if pod.key not in self._inventory.assumed)
 
     async def _try_label(self, pod: Pod, ticket: Ticket) -> None:
         """A dry run of the label write, so that no job is submitted only to be cancelled."""

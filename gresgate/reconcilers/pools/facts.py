@@ -15,9 +15,12 @@ from gresgate.core.pools.claim import NodePoolClaim, Phase
 from gresgate.core.pools.lifecycle import Facts, Owner
 from gresgate.core.pools.naming import has_finished
 from gresgate.core.pools.shapes import PoolShape
+from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.kube.errors import Denied, NotServed
 from gresgate.providers.api import Provider
+
+_CANNOT_USE_A_POOL = (Reason.POOL_NOT_ALLOWED, Reason.VOLUME_NOT_READY, Reason.UNSCHEDULABLE)
 
 
 class PoolFacts:
@@ -108,7 +111,9 @@ def _has_its_devices(node: Node, record: GpuNode | None, shape: PoolShape | None
 
 
 def _waits_for_it(pod: Pod) -> bool:
-    return pod.awaits_pool and (pod.gated or pod.steered)
+    """A pool is not kept for a pod that could not use it."""
+    cannot_use_it = pod.shown is not None and pod.shown[0] in _CANNOT_USE_A_POOL
+    return pod.awaits_pool and (pod.gated or pod.steered) and not cannot_use_it
 
 
 def _uses_its_node(pod: PodManifest) -> bool:

@@ -22,25 +22,26 @@ from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.providers.api import Busy, CloudError, Provider, Rejected
+from gresgate.reconcilers.gate.gate import Gate
 from gresgate.reconcilers.pools.facts import PoolFacts
-from gresgate.reconcilers.pools.shared import SharedPools
 
 
 class PoolLifecycle:
     def __init__(
-        self, cluster: Cluster, providers: Mapping[ProviderName, Provider], shared: SharedPools, settings: Settings
+        self, cluster: Cluster, providers: Mapping[ProviderName, Provider], gate: Gate, settings: Settings
     ) -> None:
         self._cluster = cluster
         self._snapshot = cluster.snapshot
         self._providers = providers
-        self._shared = shared
+        self._gate = gate
+        self._awaited: frozenset[str] | None = None
         self._settings = settings
         self._facts = PoolFacts(cluster, settings)
         self._work = Work("pools", self._reconcile, workers=4)
 
     async def run(self) -> None:
         async with (
-            self._shared.listeners.adding(self._work.add),
+            self._gate.planned.adding(self._on_plan),
             self._snapshot.claims.watching(lambda claim, *_: self._work.add(claim.key)),
             self._snapshot.pools.watching(self._on_gpu_pool),
             self._snapshot.nodes.watching(self._on_node),
@@ -49,6 +50,12 @@ class PoolLifecycle:
             self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.claims)),
         ):
             await self._work.run()
+
+    def _on_plan(self) -> None:
+        before, after = self._awaited, self._gate.awaited
+        if after is not None and after is not before:
+            self._awaited = after
+            self._work.add_all((claim.key for claim in self._snapshot.claims) if before is None else before ^ after)
 
     def _on_gpu_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
         if not (old and new) or old.spec != pool.spec:
@@ -70,7 +77,7 @@ class PoolLifecycle:
             self._work.add(pod.pool)
 
     async def _reconcile(self, name: str) -> float | None:
-        claim, awaited, timing = self._snapshot.claims.get(name), self._shared.awaited, self._settings.pools
+        claim, awaited, timing = self._snapshot.claims.get(name), self._gate.awaited, self._settings.pools
         provider = self._providers.get(claim.spec.provider) if claim else None
         if claim is None or provider is None or (claim.shared and awaited is None):
             return None

@@ -8,12 +8,12 @@ from gresgate.cluster.handles import Cluster
 from gresgate.cluster.work import Work
 from gresgate.core.geometry import Layout
 from gresgate.core.gpu_pool import GpuPool, GpuPoolStatus
-from gresgate.core.inventory import Inventory
 from gresgate.core.node import Node
 from gresgate.core.pools.limits import why_unusable
 from gresgate.core.pools.totals import free_slices, overlaps
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.machines import learned_by
 from gresgate.kube import paths
-from gresgate.reconcilers.pools.shared import reported_models
 
 _PACE_SECONDS = 2
 
@@ -55,20 +55,20 @@ class PoolTotals:
         await asyncio.sleep(_PACE_SECONDS)
 
     def _status_of(self, pool: GpuPool) -> GpuPoolStatus:
-        rooms = [room for room in self._inventory.rooms.values() if room.record.spec.pool == pool.key]
-        layouts: Counter[Layout] = Counter(
-            gpu for room in rooms if not room.node.cordoned for gpu in room.gpus.values()
-        )
+        nodes = [node for node in self._inventory.nodes.values() if node.record.spec.pool == pool.key]
+        layouts: Counter[Layout] = Counter(gpu for n in nodes if not n.node.cordoned for gpu in n.recorded.values())
+        models, sizes = learned_by(pool, self._inventory)
         free, provision = free_slices(layouts), pool.spec.provision
         problems = (
             overlaps(pool.key, self._contests.values()),
             why_unusable(pool.key, provision, self._providers) if provision else "",
         )
         return GpuPoolStatus(
-            nodes=len(rooms),
-            gpus=sum(len(room.record.status.gpus) or room.node.whole_gpus for room in rooms),
+            nodes=len(nodes),
+            gpus=sum(len(node.record.status.gpus) or node.node.whole_gpus for node in nodes),
             free_slices=max(free.values(), default=0),
             free=free,
             problem="; ".join(filter(None, problems)),
-            machines=reported_models(self._snapshot, pool),
+            machines=models,
+            sizes=sizes,
         )

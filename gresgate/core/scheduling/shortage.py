@@ -1,23 +1,25 @@
-"""What is free for a slice pod, and why that is not enough. It names no other pod."""
+"""Tells `explain` what is free on the nodes that a slice pod may use, and why that is not enough."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from gresgate.core.geometry import Layout, offered
-from gresgate.core.packing import pack
 from gresgate.core.pod import Pod
 from gresgate.core.pools.totals import free_slices
-from gresgate.core.room import Room
+from gresgate.core.scheduling.filter import Cause, has_free_slices
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
 
 
-def shortage(pod: Pod, rooms: Iterable[Room]) -> tuple[dict[str, int], str]:
-    usable = [room for room in rooms if room.open_to(pod) and pod.rules.allow(room.node)]
-    layouts = Counter(layout for room in usable for layout in room.gpus.values())
+def shortage(pod: Pod, cluster: Inventory) -> tuple[dict[str, int], str]:
+    search = Search(pod, cluster)
+    obstacles = {name: search.obstacle(name) for name in cluster.nodes}
+    usable = [name for name, obstacle in obstacles.items() if obstacle is None or obstacle.cause is Cause.FULL]
+    layouts = Counter(layout for name in usable for layout in cluster.nodes[name].gpus.values())
     free = {profile: count for profile, count in free_slices(layouts).items() if count}
-    if not layouts or any(room.fit(pod) for room in usable):
+    if (closest := search.closest) is None or not layouts or None in obstacles.values():
         return free, ""
-    if any(pack(room.gpus, pod.demand.profiles) for room in usable):
-        return free, "The GPU that has room is reserved for a pod that has waited longer"
+    if closest.rule is not has_free_slices:
+        return free, f"Node {closest.node} has a place for it, but {closest.why}"
     for name in pod.demand.profiles:
         profiles = [(layout, profile) for layout in layouts if (profile := offered(layout.model, name))]
         if profiles and not any(layout.options(name) for layout, _ in profiles):

@@ -1,0 +1,102 @@
+"""What one scheduling cycle decides."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gresgate.core.gpu_node import Reservation
+from gresgate.core.node import Taint
+from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim
+from gresgate.core.reasons import Verdict
+from gresgate.core.scheduling.inventory import Placement
+from gresgate.core.scheduling.queue import LikePods
+from gresgate.core.scheduling.refusal import Refusal
+from gresgate.core.scheduling.search import NoFit
+
+
+class Steering(NamedTuple):
+    """What a pod gains so that it lands in its own pool."""
+
+    selector: Mapping[str, str]
+    tolerated: tuple[Taint, ...]
+
+
+class Admission(NamedTuple):
+    pod: Pod
+    verdict: Verdict
+    placement: Placement | None = None  # none if the pod is to wait in kube-scheduler, as for an autoscaler
+    steering: Steering | None = None
+
+
+class Wait(NamedTuple):
+    pods: Sequence[Pod]
+    verdict: Verdict
+    like: LikePods | None = None
+    no_fit: NoFit | None = None
+
+
+class NodeRequest(NamedTuple):
+    """A NodePoolClaim to create, or to change if `stored` is set."""
+
+    name: str
+    spec: ClaimSpec
+    stored: NodePoolClaim | None = None
+
+
+class Drain(NamedTuple):
+    """The progress of one reservation."""
+
+    reservation: Reservation
+    occupants: frozenset[str]
+    since: float  # when it was made, or an occupant last left
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.reservation.gpus
+
+
+class Stall(NamedTuple):
+    """A GPU whose reservation lapsed. It is not reserved again until one of these occupants has left."""
+
+    node: str
+    occupants: frozenset[str]
+    since: float
+    patience: float = 0  # set once one has left: how long the next reservation may go without progress
+
+
+class Reservations(NamedTuple):
+    drains: Mapping[str, Drain] = {}  # by node
+    stalls: Mapping[str, Stall] = {}  # by GPU
+    found_none: frozenset[str] = frozenset()  # pods that had nothing to reserve at `version`
+    version: int = 0
+
+
+class SharedNodes(NamedTuple):
+    """How the slice pods that fit nowhere are spread over nodes that are yet to come."""
+
+    inputs: object = None  # while these are equal, so is the rest
+    requests: Sequence[NodeRequest] = ()
+    awaited: frozenset[str] | None = None  # the NodePoolClaims that pods wait for, once that is known
+    verdicts: Mapping[LikePods, Verdict] = {}
+
+
+@dataclass
+class Plan:
+    """A cycle starts from the last one's `reserve` and `shared`. All else in a plan is news."""
+
+    reserve: Reservations = field(default_factory=Reservations)
+    shared: SharedNodes = field(default_factory=SharedNodes)
+
+    admit: list[Admission] = field(default_factory=list)
+    wait: list[Wait] = field(default_factory=list)  # the one source of the pod's condition
+    requeue: list[Pod] = field(default_factory=list)  # admitted, and no longer assumed anywhere
+    refusals: dict[Hashable, Refusal | None] = field(default_factory=dict)
+    provision: list[NodeRequest] = field(default_factory=list)
+
+    pools_decided: list[str] = field(default_factory=list)
+    failures: list[tuple[Pod, Exception]] = field(default_factory=list)
+    again_at: float | None = None  # when to plan again, even if nothing changes
+
+    def wake_at(self, time: float) -> None:
+        self.again_at = time if self.again_at is None else min(self.again_at, time)

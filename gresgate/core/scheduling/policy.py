@@ -1,0 +1,12 @@
+"""The settings that a scheduling cycle goes by."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+
+class Policy(NamedTuple):
+    installation: str
+    profiles: frozenset[str]  # those whose resource names our kube-scheduler is told to ignore
+    providers: Collection[str]
+    reserve_after_seconds: float
+    unschedulable_seconds: float

@@ -1,0 +1,71 @@
+"""Works out, once for a pod, what the filter needs to know beyond the node that it looks at."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gresgate.core.constraints import Spread
+from gresgate.core.pod import Pod
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.refusal import Refusal
+from gresgate.core.scheduling.topology import SpreadQuery, Topology
+from gresgate.core.volumes import Volume
+
+Domains = dict[str, set[str]]  # the values of each topology key
+
+
+class Context(NamedTuple):
+    """While this stays equal, a node's verdict changes only when that node does."""
+
+    volume_problem: str
+    volumes: list[Volume]
+    pools_of_others: list[str]  # GpuPools that create no nodes for the pod's namespace
+    repelled_from: Domains
+    crowded: Domains
+    refusal: Refusal | None
+
+
+def context_of(pod: Pod, cluster: Inventory) -> Context:
+    namespace, storage, pools = pod.ref.namespace, cluster.storage, cluster.gpu_pools.values()
+    problems = (storage.why_unusable(namespace, name) for name in pod.constraints.volumes)
+    volumes = (storage.volume_of(namespace, name) for name in pod.constraints.volumes)
+    return Context(
+        volume_problem=next(filter(None, problems), ""),
+        volumes=[volume for volume in volumes if volume and volume.node_affinity],
+        pools_of_others=[p.key for p in pools if p.spec.provision and namespace not in p.spec.provision.namespaces],
+        repelled_from=_by_key(_repelled_from(pod, cluster.topology)),
+        crowded=_by_key(pair for each in pod.constraints.spread for pair in _crowded(pod, each, cluster.topology)),
+        refusal=cluster.refusals.get(pod.signature) if cluster.refusals else None,
+    )
+
+
+def _repelled_from(pod: Pod, topology: Topology) -> Iterator[tuple[str, str]]:
+    """Anti-affinity works both ways: by the pod's own terms, and by those of the pods that are there."""
+    own = [(term, topology.pods_selected[term.pods]) for term in pod.constraints.anti_affinity]
+    theirs = [(term, topology.anti_affinity[term]) for term in topology.terms_against(pod)]
+    for term, others in own + theirs:
+        for name in {placed.node for uid, placed in others.items() if uid != pod.key}:
+            if (domain := topology.domain_of(name, term.topology_key)) is not None:
+                yield term.topology_key, domain
+
+
+def _crowded(pod: Pod, spread: Spread, topology: Topology) -> Iterator[tuple[str, str]]:
+    """Yields the domains in which the pod would exceed maxSkew."""
+    key, all_keys = spread.topology_key, tuple(each.topology_key for each in pod.constraints.spread)
+    nodes = topology.nodes_counted[SpreadQuery(spread, all_keys, pod.rules)]
+    counts = Counter(
+        nodes[name].labels[key]
+        for other, name in topology.pods_selected[spread.pods].values()
+        if name in nodes and other.kill_time is None and other.key != pod.key
+    )
+    is_one_empty = any(node.labels[key] not in counts for node in nodes.values())
+    least = 0 if is_one_empty or len(counts) < spread.min_domains else min(counts.values(), default=0)
+    itself = spread.pods.selects(pod.ref.namespace, pod.labels)
+    return ((key, domain) for domain, count in counts.items() if count + itself - least > spread.max_skew)
+
+
+def _by_key(pairs: Iterator[tuple[str, str]]) -> Domains:
+    domains: Domains = {}
+    for key, domain in pairs:
+        domains.setdefault(key, set()).add(domain)
+    return domains

@@ -1,0 +1,133 @@
+"""Reserves GPUs to drain for a pod that has waited long, so that small pods cannot starve a large one.
+
+Among pods that compete for a node only the first reserves, which bounds the capacity that stands idle. A reservation
+lapses when it keeps another pod out and none of its GPUs' occupants leaves. Those GPUs are tried again once one has
+left, with twice as much patience as that took, so a large pod still gets its turn among long-lived small ones.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+
+from gresgate.core.gpu_node import Reservation
+from gresgate.core.packing import pack
+from gresgate.core.pod import Pod
+from gresgate.core.reasons import Reason
+from gresgate.core.scheduling.filter import Cause, is_not_reserved
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.node_info import NodeInfo
+from gresgate.core.scheduling.plan import Drain, Plan, Reservations, Stall, Wait
+from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.search import Search
+
+_NODES_COMPARED = 16
+
+
+def reserve(
+    plan: Plan, blocked: Sequence[Wait], cluster: Inventory, policy: Policy, now: float, may_go_on: Callable[[], bool]
+) -> None:
+    last, overdue = plan.reserve, _overdue(plan, blocked, policy, now)
+    stalls = _lift_stalls(last.stalls, cluster, now) if overdue else {}
+    earlier = _stored(last, cluster, now)
+    # An admitted pod keeps its reservation until it is bound.
+    drains = {name: drain for name, drain in earlier.items() if drain.reservation.pod.uid in cluster.assumed}
+    obstacles = (wait.no_fit.closest for wait in blocked if wait.no_fit)
+    keeps_pods_out = {obstacle.node for obstacle in obstacles if obstacle and obstacle.rule is is_not_reserved}
+    for name in keeps_pods_out.intersection(earlier).difference(drains):
+        drain = earlier[name]
+        patience = max([policy.reserve_after_seconds, *(s.patience for gpu, s in stalls.items() if gpu in drain.gpus)])
+        if now < drain.since + patience:
+            plan.wake_at(drain.since + patience)
+        elif drain.occupants:
+            stalls |= {gpu: Stall(name, drain.occupants, drain.since) for gpu in drain.gpus}
+    found_none = set()
+    for pod in overdue:
+        search = Search(pod, cluster)
+        if any(_is_full(search, name) for name in drains):
+            continue
+        own = [name for name, drain in earlier.items() if drain.reservation.pod == pod.ref]
+        closest = None
+        if own or pod.key in last.found_none:
+            closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, stalls)
+        if closest is None and pod.key not in last.found_none:
+            if not may_go_on():
+                drains = earlier | drains
+                break
+            closest = _closest(pod, search, cluster.layouts.emptiest_first(), cluster, earlier, stalls)
+        if closest is None:
+            found_none.add(pod.key)
+            continue
+        name, gpus = closest
+        reservation = Reservation(pod.ref, pod.priority, gpus)
+        is_unchanged = name in earlier and earlier[name].reservation == reservation
+        drains[name] = earlier[name] if is_unchanged else Drain(reservation, _occupants(cluster.nodes[name], gpus), now)
+    plan.reserve = Reservations(drains, stalls, frozenset(found_none), cluster.version)
+
+
+def _overdue(plan: Plan, blocked: Iterable[Wait], policy: Policy, now: float) -> list[Pod]:
+    overdue = []
+    for pod in (wait.pods[0] for wait in blocked if wait.verdict.reason is Reason.NO_SLICE_FREE):
+        if now >= pod.created + policy.reserve_after_seconds:
+            overdue.append(pod)
+        else:
+            plan.wake_at(pod.created + policy.reserve_after_seconds)
+    return overdue
+
+
+def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Drain]:
+    """Returns the reservations so far, with their progress. A new leader knows only those in the ledger."""
+    drains = {name: drain for name, drain in last.drains.items() if name in cluster.nodes}
+    for name in cluster.reserved.difference(drains) if not last.version else ():
+        if reservation := cluster.nodes[name].record.spec.reservation:
+            drains[name] = Drain(reservation, _occupants(cluster.nodes[name], reservation.gpus), now)
+    for name, drain in drains.items():
+        occupants = _occupants(cluster.nodes[name], drain.gpus)
+        drains[name] = Drain(drain.reservation, occupants, drain.since if occupants >= drain.occupants else now)
+    return drains
+
+
+def _lift_stalls(stalls: Mapping[str, Stall], cluster: Inventory, now: float) -> dict[str, Stall]:
+    def lifted(stall: Stall) -> Stall:
+        is_stalled = stall.occupants <= cluster.nodes[stall.node].owners
+        return stall if stall.patience or is_stalled else stall._replace(patience=2 * (now - stall.since))
+
+    return {gpu: lifted(stall) for gpu, stall in stalls.items() if stall.node in cluster.nodes}
+
+
+def _is_full(search: Search, name: str) -> bool:
+    """Says whether the pod would fit on the node once our pods had left."""
+    obstacle = search.obstacle(name)
+    return obstacle is not None and obstacle.cause is Cause.FULL
+
+
+def _closest(
+    pod: Pod,
+    search: Search,
+    names: Iterable[str],
+    cluster: Inventory,
+    earlier: Mapping[str, Drain],
+    stalls: Mapping[str, Stall],
+) -> tuple[str, tuple[str, ...]] | None:
+    """Returns the emptiest GPUs that would hold the pod. What it has already wins a tie, or it would hop about."""
+
+    def options() -> Iterator[tuple[int, bool, str, tuple[str, ...]]]:
+        for name in names:
+            drain, node = earlier.get(name), cluster.nodes[name]
+            own = drain.gpus if drain and drain.reservation.pod == pod.ref else ()
+            if _is_full(search, name) and (gpus := _fewest_gpus(pod, node, own, stalls)):
+                yield sum(node.gpus[uuid].slots_used for uuid in gpus), gpus != own, name, gpus
+
+    closest = min(islice(options(), _NODES_COMPARED), default=None)
+    return closest[2:] if closest else None
+
+
+def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], stalls: Mapping[str, Stall]) -> tuple[str, ...]:
+    draining = (uuid for uuid in node.gpus if uuid not in stalls or stalls[uuid].patience)
+    by_use = sorted(draining, key=lambda uuid: (node.gpus[uuid].slots_used, uuid not in own))
+    for count in range(1, len(by_use) + 1):
+        if packing := pack({uuid: node.emptied[uuid] for uuid in by_use[:count]}, pod.demand.profiles):
+            return tuple(sorted({place.gpu for place in packing.places}))
+    return ()
+
+
+def _occupants(node: NodeInfo, gpus: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(allocation.pod.uid for allocation in node.record.spec.allocations if allocation.gpu in gpus)

@@ -1,0 +1,210 @@
+"""What the gate knows between cycles, and how events and plans change it. It does no I/O."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from gresgate.core.constraints import AntiAffinity
+from gresgate.core.pod import Pod
+from gresgate.core.pools.naming import Tenancy
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.cycle import plan
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.plan import Admission, Plan, Wait
+from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.queue import PoolPods, Queue
+
+
+def why_other_gate(pod: Pod) -> Verdict | None:
+    gates = ", ".join(pod.other_gates)
+    return Verdict(Reason.OTHER_GATE, f"Waiting for scheduling gate {gates}") if gates else None
+
+
+class State:
+    """An unbound pod is held by an admission check, waits in the queue for room, or is admitted."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.cluster = Inventory()
+        self.queue = Queue()
+        self.last = Plan()
+        self._policy = policy
+        self._pods: dict[str, Pod] = {}  # unbound
+        self._outcomes: dict[str, Admission | Verdict] = {}  # like pods share theirs in the queue
+        self._version_seen = 0
+
+    def cycle(self, now: float) -> set[str]:
+        """Plans, and takes the plan as done. Returns the pods that have a new verdict; `last` has the rest."""
+        self._note_changed_pools()
+        self.last = plan(self.cluster, self.queue, self._policy, now, self.last)
+        self.queue.checked.clear()
+        self.queue.due_pools.difference_update(self.last.pools_decided)
+        for signature, refusal in self.last.refusals.items():
+            self.cluster.refusals.pop(signature, None)
+            if refusal:
+                self.cluster.refusals[signature] = refusal
+        for admission in self.last.admit:
+            self._admit(admission, now)
+        changed = {admission.pod.key for admission in self.last.admit}
+        changed.update(pod_uid for wait in self.last.wait for pod_uid in self._wait(wait))
+        self.requeue((pod.key for pod in self.last.requeue), now)
+        return changed
+
+    def outcome_for(self, pod_uid: str) -> Admission | Verdict | None:
+        like = self.queue.like(pod_uid)
+        waits = like.verdict if like and pod_uid not in like.newcomers else None
+        return waits or self._outcomes.get(pod_uid)
+
+    def update_pod(self, pod: Pod, exists: bool, now: float) -> None:
+        """Takes in a pod of any scheduler, or its deletion."""
+        old, fresh_terms = self._pods.pop(pod.key, None), self._fresh_terms(pod) if pod.node else []
+        if old and not pod.needs_pool and (old.granted_node, old.rules) != (pod.granted_node, pod.rules):
+            self._take_back(pod.key)
+        self.cluster.update_pod(pod, exists)
+        self._split_by(fresh_terms)
+        self._review_refusals(pod, exists)
+        if pod.pool and pod.needs_pool:
+            self._update_pool_pods(pod, exists)
+        if exists and not pod.node and not pod.finished and pod.kill_time is None:
+            self._pods[pod.key] = pod
+            self._file(pod, now)
+        elif old:
+            self._drop(pod.key)
+
+    def requeue(self, pod_uids: Iterable[str], now: float) -> None:
+        """Makes admitted pods wait for room again."""
+        for pod_uid in pod_uids:
+            if pod := self._pods.get(pod_uid):
+                self._take_back(pod_uid)
+                self._file(pod, now)
+
+    def report(self, pod_uid: str, verdict: Verdict) -> bool:
+        """Takes in why an admission check, such as the pod's Slurm job, still holds the pod. Returns if it is news."""
+        pod = self._pods.get(pod_uid)
+        if pod is None or not _awaits_a_check(pod) or (pod.ours and pod.other_gates):
+            return False
+        if pod_uid in self.queue.checked or verdict != self._outcomes.get(pod_uid):
+            self.queue.checked[pod_uid] = pod, verdict
+        return pod_uid in self.queue.checked
+
+    def describe(self, pod: Pod, workload: Tenancy | Verdict) -> None:
+        """Takes in what the owners of a dedicated pool's largest pod say of their workload."""
+        if gang := self.queue.dedicated.get(pod.pool):
+            gang.described_by, gang.workload = pod.key, workload
+            self.queue.due_pools.add(pod.pool)
+
+    def reconsider_pools(self, only: str | None = None, with_volumes: bool = False) -> None:
+        """Has the next cycle decide again for one dedicated pool, for all, or for those whose pods have volumes."""
+        pools = self.queue.dedicated
+        for name in pools.keys() & {only} if only else pools:
+            if not with_volumes or any(pod.constraints.volumes for pod in pools[name].pods.values()):
+                self.queue.due_pools.add(name)
+
+    def set_aside(self, pod_uid: str, verdict: Verdict) -> None:
+        """Frees the room of a pod whose admission the API server refuses, until `take_up` is called."""
+        if pod := self._pods.get(pod_uid):
+            self._take_back(pod_uid)
+            self.queue.remove(pod_uid)
+            self.queue.set_aside.add(pod_uid)
+            self.queue.checked[pod_uid] = pod, verdict
+
+    def take_up(self, pod_uid: str, now: float) -> None:
+        if pod_uid in self.queue.set_aside:
+            self.queue.set_aside.remove(pod_uid)
+            self.requeue([pod_uid], now)
+
+    def _file(self, pod: Pod, now: float) -> None:
+        queue = self.queue
+        if not pod.ours or pod.key in self.queue.set_aside:
+            return
+        if pod.other_gates or _awaits_a_check(pod):
+            queue.remove(pod.key)
+            if verdict := why_other_gate(pod):
+                queue.checked[pod.key] = pod, verdict
+            return
+        queue.checked.pop(pod.key, None)
+        if pod.key in self.cluster.assumed:
+            if pod.unschedulable and not pod.gated:
+                queue.unschedulable_since.setdefault(pod.key, now)
+        elif not (pod.gated and pod.key in queue.admitted):
+            if pod.key in queue.admitted or not pod.needs_pool:
+                self._take_back(pod.key)
+            if pod.needs_pool:
+                queue.due_pools.add(pod.pool)
+            else:
+                queue.add(pod, self._key(pod))
+
+    def _key(self, pod: Pod) -> Hashable:
+        grant = (pod.job, pod.granted_node) if pod.granted_node else None
+        return pod.signature, pod.gated, grant, frozenset(self.cluster.topology.terms_against(pod))
+
+    def _admit(self, admission: Admission, now: float) -> None:
+        pod, fresh_terms = admission.pod, self._fresh_terms(admission.pod)
+        self.queue.remove(pod.key)
+        self.queue.admitted.add(pod.key)
+        self._outcomes[pod.key] = admission
+        if admission.placement:
+            self.cluster.assume(pod, admission.placement)
+            self._split_by(fresh_terms)
+            self._file(pod, now)
+
+    def _wait(self, wait: Wait) -> set[str]:
+        """Returns the pods to which the verdict is news."""
+        if (like := wait.like) is None:
+            self._outcomes |= {pod.key: wait.verdict for pod in wait.pods}
+            return {pod.key for pod in wait.pods}
+        untold = like.newcomers if wait.verdict == like.verdict else {pod.key for pod in like.pods}
+        like.verdict, like.no_fit, like.newcomers = wait.verdict, wait.no_fit, set()
+        return untold
+
+    def _take_back(self, pod_uid: str) -> None:
+        self.cluster.forget(pod_uid)
+        self.queue.admitted.discard(pod_uid)
+        self.queue.unschedulable_since.pop(pod_uid, None)
+        self._outcomes.pop(pod_uid, None)
+
+    def _drop(self, pod_uid: str) -> None:
+        self.queue.remove(pod_uid)
+        self.queue.set_aside.discard(pod_uid)
+        self.queue.admitted.discard(pod_uid)
+        for by_pod in (self.queue.checked, self.queue.unschedulable_since, self._outcomes):
+            by_pod.pop(pod_uid, None)
+
+    def _fresh_terms(self, pod: Pod) -> list[AntiAffinity]:
+        return [term for term in pod.constraints.anti_affinity if term not in self.cluster.topology.anti_affinity]
+
+    def _split_by(self, terms: list[AntiAffinity]) -> None:
+        """Pods are no longer alike once another's anti-affinity selects only some of them."""
+        for pod in list(self.queue) if terms else ():
+            if any(term.pods.selects(pod.ref.namespace, pod.labels) for term in terms):
+                self.queue.add(pod, self._key(pod))
+
+    def _review_refusals(self, pod: Pod, exists: bool) -> None:
+        """Forgets a refusal when a refused pod gets further with kube-scheduler, or the last of them has gone."""
+        for signature, refusal in list(self.cluster.refusals.items()):
+            if pod.key in refusal.pods:
+                left = refusal.pods if exists and pod.awaits_node else refusal.pods - {pod.key}
+                if pod.node or not left or refusal.is_outdated_by(pod.unschedulable):
+                    del self.cluster.refusals[signature]
+                elif left != refusal.pods:
+                    self.cluster.refusals[signature] = replace(refusal, pods=left)
+
+    def _update_pool_pods(self, pod: Pod, exists: bool) -> None:
+        gang = self.queue.dedicated.setdefault(pod.pool, PoolPods())
+        gang.pods[pod.key] = pod
+        self.queue.due_pools.add(pod.pool)
+        if not exists:
+            del gang.pods[pod.key]
+        if not gang.pods:
+            del self.queue.dedicated[pod.pool]
+            self.queue.due_pools.remove(pod.pool)
+
+    def _note_changed_pools(self) -> None:
+        if self.queue.dedicated:
+            changed = (self.cluster.nodes[name].node for name in self.cluster.changed_since(self._version_seen))
+            self.queue.due_pools.update(
+                node.provisioned for node in changed if node.provisioned in self.queue.dedicated
+            )
+        self._version_seen = self.cluster.version
+
+
+def _awaits_a_check(pod: Pod) -> bool:
+    return (pod.needs_job and not pod.granted_node) or (pod.needs_pool and not pod.pool) or not pod.ours

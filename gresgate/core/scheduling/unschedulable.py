@@ -1,0 +1,58 @@
+"""Deals with admitted pods that kube-scheduler refuses, so that they hold no room and no job for long."""
+
+from gresgate.core.pod import Pod
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.plan import Plan
+from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.queue import Queue
+from gresgate.core.scheduling.refusal import REFUSAL, Refusal, nodes_passed, saw_every_node
+from gresgate.core.scheduling.search import Search
+
+_CATCH_UP_SECONDS = 5  # kube-scheduler's caches may lag ours, and it tries again within this
+_REMEMBERED_SECONDS = 600  # twice the longest that kube-scheduler leaves a pod untried
+
+
+def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: Policy, now: float) -> None:
+    """Requeues such a pod if the filter has come to refuse its node too, and otherwise learns from the refusal."""
+    for signature, refusal in cluster.refusals.items():
+        if now >= refusal.expires:
+            plan.refusals[signature] = None
+        else:
+            plan.wake_at(refusal.expires)
+    for pod_uid, since in queue.unschedulable_since.items():
+        first_look = since + min(_CATCH_UP_SECONDS, policy.unschedulable_seconds)
+        if now < first_look:
+            plan.wake_at(first_look)
+            continue
+        pod, node = cluster.topology.placed[pod_uid]
+        due = first_look if pod.needs_job else since + policy.unschedulable_seconds
+        if Search(pod, cluster).obstacle(node):
+            plan.requeue.append(pod)
+        elif now < due:
+            plan.wake_at(due)
+        elif not pod.needs_job or _refuses_the_grant(pod, cluster):
+            plan.requeue.append(pod)
+            known = plan.refusals.get(pod.signature, cluster.refusals.get(pod.signature))
+            plan.refusals[pod.signature] = _learn(pod, node, cluster, known, now)
+    if plan.requeue or plan.refusals:
+        plan.wake_at(now)
+
+
+def _refuses_the_grant(pod: Pod, cluster: Inventory) -> bool:
+    """A job loses its place in Slurm's queue when it is given back, so anything less than certain waits it out."""
+    message = pod.unschedulable
+    is_about_this_grant = REFUSAL not in message or f"job runs on {pod.granted_node}" in message
+    may_be_preempting = any(other.kill_time for other in cluster.nodes[pod.granted_node].pods.values())
+    return is_about_this_grant and saw_every_node(message) and not may_be_preempting
+
+
+def _learn(pod: Pod, node: str, cluster: Inventory, known: Refusal | None, now: float) -> Refusal:
+    message, expires = pod.unschedulable, now + _REMEMBERED_SECONDS
+    pods = frozenset([pod.key, *(known.pods if known else ())])
+    if not nodes_passed(message) or (known and known.nodes is None):
+        return Refusal(pods, None, message, expires)
+    nodes = {node, *(known.nodes or () if known else ())}
+    if saw_every_node(message) and not pod.needs_job and not (known and known.covers(node)):
+        # The extender would have taken any node that has room, so none of them passed.
+        nodes.update(fit.node for fit in Search(pod, cluster).fits(cluster.nodes))
+    return Refusal(pods, frozenset(nodes), message, expires)

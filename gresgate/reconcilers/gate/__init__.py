@@ -1,0 +1,1 @@
+"""The gate: pods wait here, where they cost the scheduler nothing, until there is a node for them."""

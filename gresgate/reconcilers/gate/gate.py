@@ -1,0 +1,130 @@
+"""Runs the scheduling cycle, and carries out its plan.
+
+Watches: pods, nodes, GpuNodes, GpuPools, NodePoolClaims and volumes, and what the admission checks report.
+Decides: `core.scheduling.cycle.plan`, which does not await and so sees one state.
+Writes: NodePoolClaims and reservations, and through `PodWriter` all that concerns a pod.
+"""
+
+import asyncio
+import logging
+
+from gresgate import metrics
+from gresgate.cluster.feeding import feeding
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.listeners import Listeners
+from gresgate.cluster.work import Work, run_all
+from gresgate.core.gpu_node import GpuNode
+from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.pod import Pod
+from gresgate.core.pools.claim import NodePoolClaim
+from gresgate.core.pools.naming import Tenancy
+from gresgate.core.reasons import Verdict
+from gresgate.core.scheduling.plan import NodeRequest, Plan
+from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.state import State
+from gresgate.reconcilers.gate.pod_writer import PodWriter
+
+log = logging.getLogger(__name__)
+
+
+class Gate:
+    """Other reconcilers call the gate and listen to it. It calls none of them."""
+
+    def __init__(self, cluster: Cluster, policy: Policy) -> None:
+        self._cluster = cluster
+        self._snapshot = cluster.snapshot
+        self._state = State(policy)
+        self.inventory = self._state.cluster
+        self.synced = asyncio.Event()  # set once the inventory shows the caches
+        self.planned: Listeners[[]] = Listeners()
+        self._cycles: Work[None] = Work("gate", self._cycle, workers=1)
+        self._reservations: Work[str] = Work("reservations", self._store_reservation, workers=2)
+        self._pods = PodWriter(cluster, self._state, policy, lambda: self._cycles.add(None))
+
+    @property
+    def awaited(self) -> frozenset[str] | None:
+        """The shared NodePoolClaims that pods wait for, or None until that is known."""
+        return self._state.last.shared.awaited
+
+    def report(self, pod: Pod, verdict: Verdict) -> None:
+        """Says why an admission check, such as the pod's Slurm job, still holds the pod."""
+        if self._state.report(pod.key, verdict):
+            self._cycles.add(None)
+
+    def describe(self, pod: Pod, workload: Tenancy | Verdict) -> None:
+        """Says what the owners of a dedicated pool's largest pod ask for."""
+        self._state.describe(pod, workload)
+        self._cycles.add(None)
+
+    async def run(self) -> None:
+        async with (
+            feeding(self._snapshot, self.inventory, self._on_pod, self._on_change),
+            self._snapshot.gpu_nodes.watching(self._on_record),
+            self._snapshot.claims.watching(self._on_claim),
+            self._snapshot.pools.watching(self._on_gpu_pool),
+            self._snapshot.volume_claims.watching(lambda *_: self._state.reconsider_pools(with_volumes=True)),
+        ):
+            self.synced.set()
+            self._cycles.add(None)
+            await run_all(self._cycles, self._reservations, self._pods)
+
+    def _on_pod(self, pod: Pod, exists: bool) -> None:
+        self._state.update_pod(pod, exists, self._snapshot.now())
+        self._pods.notice(pod, exists)
+        self._cycles.add(None)
+
+    def _on_change(self, displaced: list[str]) -> None:
+        self._state.requeue(displaced, self._snapshot.now())
+        self._cycles.add(None)
+
+    def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
+        if record.spec.reservation != (old and old.spec.reservation):
+            self._reservations.add(record.key)
+
+    def _on_claim(self, claim: NodePoolClaim, _old: NodePoolClaim | None, new: NodePoolClaim | None) -> None:
+        self._state.reconsider_pools(only=claim.key if new else None)  # one that goes makes room under a cap
+
+    def _on_gpu_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
+        if not (old and new) or old.spec != pool.spec:
+            self._state.reconsider_pools()
+
+    async def _cycle(self, _: None) -> float | None:
+        clock, before = asyncio.get_running_loop().time, self._state.last
+        began = clock()
+        self._pods.write(self._state.cycle(self._snapshot.now()))
+        plan, took = self._state.last, clock() - began
+        for pod, error in plan.failures:
+            metrics.ERRORS.labels("gate").inc()
+            log.error("cannot judge pod %s", pod.ref, exc_info=error)
+        if plan.reserve.drains != before.reserve.drains or not before.reserve.version:
+            self._reservations.add_all({*plan.reserve.drains, *before.reserve.drains, *self.inventory.reserved})
+        self.planned.tell()
+        await self._provision(plan)
+        await asyncio.sleep(took)  # which leaves requests at least half of the time, and makes a burst share a cycle
+        if plan.again_at is None:
+            return None
+        if (left := plan.again_at - self._snapshot.now()) <= 0:
+            self._cycles.add(None)
+        return left
+
+    async def _provision(self, plan: Plan) -> None:
+        """The next cycle waits for these writes, so that it counts them against the caps."""
+        outcomes = await asyncio.gather(*map(self._request_nodes, plan.provision), return_exceptions=True)
+        for request, outcome in zip(plan.provision, outcomes, strict=True):
+            if outcome:
+                self._state.reconsider_pools(only=request.name)
+        if failure := next(filter(None, outcomes), None):
+            raise failure
+
+    async def _request_nodes(self, request: NodeRequest) -> None:
+        if request.stored:
+            await self._cluster.claims.want(request.stored, request.spec)
+        else:
+            await self._cluster.claims.open(request.name, request.spec)
+
+    async def _store_reservation(self, name: str) -> None:
+        """Reservations are stored, so that the extender on any replica respects them too."""
+        record, reserve = self._snapshot.gpu_nodes.get(name), self._state.last.reserve
+        wanted = reserve.drains[name].reservation if name in reserve.drains else None
+        if record and reserve.version and record.spec.reservation != wanted:
+            await self._cluster.ledger.swap(record, reservation=wanted)

@@ -1,0 +1,103 @@
+"""Makes each pod show what the plan decided for it. Nothing else writes the condition `gresgate.io/Admitted`.
+
+The writes for one pod are made in order, and those for different pods side by side.
+"""
+
+from collections.abc import Callable, Iterable
+
+from gresgate.cluster.handles import Cluster
+from gresgate.cluster.work import Work
+from gresgate.core.pod import Pod
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.plan import Admission
+from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.state import State
+from gresgate.kube.errors import BadRequest, Conflict, Denied, KubeError, NotFound, NotServed
+from gresgate.reconcilers.gate.claims import create_claim
+from gresgate.reconcilers.gate.nominations import Nominations
+
+_SET_ASIDE_SECONDS = 10
+
+
+class PodWriter:
+    def __init__(self, cluster: Cluster, state: State, policy: Policy, plan_again: Callable[[], None]) -> None:
+        self._cluster = cluster
+        self._snapshot = cluster.snapshot
+        self._state = state
+        self._patience = policy.unschedulable_seconds
+        self._plan_again = plan_again
+        self._nominations = Nominations(cluster, state.cluster)
+        self._failing_since: dict[str, float] = {}
+        self._set_aside_until: dict[str, float] = {}
+        self._work: Work[str] = Work("release", self._reconcile, workers=32)
+
+    async def run(self) -> None:
+        await self._work.run()
+
+    def write(self, pod_uids: Iterable[str]) -> None:
+        self._work.add_all(pod_uids)
+
+    def notice(self, pod: Pod, exists: bool) -> None:
+        if not (exists and pod.awaits_node):
+            self._nominations.forget(pod.key)
+            self._failing_since.pop(pod.key, None)
+            self._set_aside_until.pop(pod.key, None)
+        if exists and (pod.shown if pod.node else self._state.outcome_for(pod.key)):
+            self._work.add(pod.key)
+
+    async def _reconcile(self, pod_uid: str) -> float | None:
+        pod = self._snapshot.pods.get(pod_uid) or self._snapshot.other_pods.get(pod_uid)
+        if pod is None or pod.finished or pod.kill_time is not None:
+            return None
+        outcome = self._state.outcome_for(pod_uid)
+        if pod.node:
+            await self._cluster.pods.show(pod, Verdict(Reason.ADMITTED, f"The pod is bound to {pod.node}"))
+        elif isinstance(outcome, Admission):
+            return await self._admit(pod, outcome)
+        elif outcome and not _may_be_binding(pod):
+            pod = await self._cluster.pods.show(pod, outcome)
+        return self._end_sitting_out(pod) if pod_uid in self._set_aside_until else await self._nominations.nudge(pod)
+
+    async def _admit(self, pod: Pod, admission: Admission) -> float | None:
+        try:
+            pod = await self._release(pod, admission)
+        except (Conflict, NotFound):
+            raise
+        except KubeError as error:
+            now = self._snapshot.now()
+            is_refusal = isinstance(error, Denied | BadRequest | NotServed)
+            if not is_refusal and now - self._failing_since.setdefault(pod.key, now) < self._patience:
+                raise
+            what = "Its claim" if pod.claim else "Its release"
+            self._state.set_aside(pod.key, Verdict(Reason.CLAIM_REFUSED, f"{what} was refused: {error}"))
+            self._set_aside_until[pod.key] = now + _SET_ASIDE_SECONDS
+            self._plan_again()
+            return _SET_ASIDE_SECONDS
+        self._failing_since.pop(pod.key, None)
+        return await self._nominations.nudge(pod, admission)
+
+    async def _release(self, pod: Pod, admission: Admission) -> Pod:
+        pods = self._cluster.pods
+        if pod.gated and pod.claim:
+            await create_claim(self._cluster.kube, pod)
+        if pod.gated and admission.steering and not pod.steered:
+            pod = await pods.steer(pod, *admission.steering)
+        # The condition goes first: written after the release, it would defeat the Binding.
+        pod = await pods.show(pod, admission.verdict)
+        if pod.gated:
+            await pods.ungate(pod)
+        return pod
+
+    def _end_sitting_out(self, pod: Pod) -> float | None:
+        now = self._snapshot.now()
+        if (left := self._set_aside_until[pod.key] - now) > 0:
+            return left
+        del self._set_aside_until[pod.key]
+        self._state.take_up(pod.key, now)
+        self._plan_again()
+        return None
+
+
+def _may_be_binding(pod: Pod) -> bool:
+    """A write to such a pod could defeat its Binding."""
+    return pod.ours and not (pod.gates or pod.unschedulable or (pod.needs_job and not pod.granted_node))
