@@ -14,13 +14,14 @@ import yaml
 from pydantic import Field, FilePath, ValidationError, field_validator
 from pydantic.alias_generators import to_camel
 
-from gresgate.core import formats, names, profiles
+from gresgate.core import formats, names
 from gresgate.core.errors import Invalid
 from gresgate.core.formats import Count, Flag, Format, ListOf, Name, Numbers, Schema, Seconds, Text, Whole, one_of
+from gresgate.core.objects import profiles
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.sections import Rule, Section
-from gresgate.core.tenants import Tenant, UserName
+from gresgate.core.slurm.tenants import Tenant, UserName
 from gresgate.documents import documents_in
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"

@@ -12,14 +12,17 @@ from fastapi import APIRouter, FastAPI
 
 from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.lease import Lease
 from gresgate.cluster.observing import ObservingKube, observing
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.cluster.supervisor import Supervisor
-from gresgate.cluster.work import run_all
 from gresgate.config import PoolSettings, Settings, SlurmSettings
 from gresgate.core.errors import Invalid
 from gresgate.core.pools.provision import ProviderName
+from gresgate.endpoints.answers import Answers
+from gresgate.endpoints.debug import debug_routes
+from gresgate.endpoints.gauges import refresh_gauges
+from gresgate.endpoints.health import health_routes
+from gresgate.endpoints.journal import Journal
+from gresgate.endpoints.stalls import Stalls
 from gresgate.extender.binder import Binder
 from gresgate.extender.chooser import Chooser
 from gresgate.extender.routes import extender_routes
@@ -27,15 +30,12 @@ from gresgate.kube.client import Kube
 from gresgate.providers.api import Provider
 from gresgate.providers.cluster_api import ClusterApi
 from gresgate.reconcilers.leader import lead
+from gresgate.runtime.lease import Lease
+from gresgate.runtime.supervisor import Supervisor
+from gresgate.runtime.work import run_all
 from gresgate.slurm.api import Slurm
 from gresgate.slurm.library import LibrarySlurm
 from gresgate.slurm.rest import RestSlurm
-from gresgate.status.answers import Answers
-from gresgate.status.debug import debug_routes
-from gresgate.status.gauges import refresh_gauges
-from gresgate.status.health import health_routes
-from gresgate.status.journal import Journal
-from gresgate.status.stalls import Stalls
 from gresgate.webhook.routes import webhook_routes
 
 _DRAIN_SECONDS = 5

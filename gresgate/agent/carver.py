@@ -10,8 +10,8 @@ from gresgate.agent.cdi import Specs, device_id
 from gresgate.agent.holdings import Claim, Holdings, claim_of
 from gresgate.agent.host import Host, driver_is_being_upgraded
 from gresgate.agent.toolkit import NoToolkitSpec, ToolkitSpec, toolkit_spec
-from gresgate.core.gpu_node import GpuNodeSpec, GpuNodeStatus
-from gresgate.core.node import Node
+from gresgate.core.mig.gpu_node import GpuNodeSpec, GpuNodeStatus
+from gresgate.core.objects.node import Node
 from gresgate.nvml.api import Hardware, HardwareError
 
 Prepared = dict[str, str]  # the CDI device of each container

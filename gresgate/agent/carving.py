@@ -10,8 +10,8 @@ from collections.abc import Callable
 from gresgate.agent.absences import Absences
 from gresgate.agent.cdi import Specs
 from gresgate.agent.holdings import Holding, Holdings
-from gresgate.core.geometry import offered
-from gresgate.core.gpu_node import Allocation, Fault, GpuNodeSpec, Place
+from gresgate.core.mig.geometry import offered
+from gresgate.core.mig.gpu_node import Allocation, Fault, GpuNodeSpec, Place
 from gresgate.nvml.api import Card, Hardware, HardwareError, Instance, Mode
 
 

@@ -10,7 +10,7 @@ from gresgate.agent.holdings import Holding
 from gresgate.agent.host import Host
 from gresgate.agent.toolkit import Json, ToolkitSpec
 from gresgate.core import names
-from gresgate.core.profiles import has_graphics
+from gresgate.core.objects.profiles import has_graphics
 
 KIND = f"{names.DRIVER}/slice"
 

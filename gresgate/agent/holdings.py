@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gresgate.agent.files import write_atomically
 from gresgate.core import names
-from gresgate.core.gpu_node import Allocation, Place
-from gresgate.core.pod import PodRef
-from gresgate.core.records import Record
+from gresgate.core.mig.gpu_node import Allocation, Place
+from gresgate.core.objects.pod import PodRef
+from gresgate.core.objects.records import Record
 from gresgate.nvml.api import Device, Instance
 
 

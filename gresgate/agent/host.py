@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gresgate.core.node import Node
-from gresgate.core.rivals import RIVALS
-from gresgate.core.runtimes import cdi_support
+from gresgate.core.mig.rivals import RIVALS
+from gresgate.core.mig.runtimes import cdi_support
+from gresgate.core.objects.node import Node
 
 _RIVALS = {rival.program.encode(): rival for rival in RIVALS}
 _CRI_PLUGINS = ("io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from gresgate.agent.carver import Carver, Prepared
 from gresgate.agent.holdings import Claim, claim_of
 from gresgate.cluster.cache import Cache, only
-from gresgate.cluster.work import Work, run_all
-from gresgate.core.gpu_node import GpuNode, GpuNodeStatus
-from gresgate.core.node import Node, NodeManifest
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeStatus
+from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.kube import paths
 from gresgate.kube.client import Kube, Patch
 from gresgate.nvml.api import DriverReplaced
+from gresgate.runtime.work import Work, run_all
 
 log = logging.getLogger(__name__)
 

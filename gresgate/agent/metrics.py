@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gresgate.core.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode
 
 
 class SliceOwners(Collector):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from gresgate.agent.carving import Carving
 from gresgate.agent.holdings import Holding
-from gresgate.core.gpu_node import Gpu, GpuNodeStatus, GpuState, Slice
+from gresgate.core.mig.gpu_node import Gpu, GpuNodeStatus, GpuState, Slice
 from gresgate.nvml.api import Card, Mode
 
 _PROBLEMS = {

@@ -13,12 +13,12 @@ from cryptography import x509
 from gresgate import metrics
 from gresgate.certs.renewal import BUNDLE, CERTIFICATE, KEY, Files, Lives, renewed
 from gresgate.cluster.cache import Cache
-from gresgate.cluster.work import Work, run_all
 from gresgate.config import WebhookSettings
-from gresgate.core.records import Record, Resource
+from gresgate.core.objects.records import Record, Resource
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import KubeError
+from gresgate.runtime.work import Work, run_all
 
 
 class _Secret(Resource, frozen=True):

@@ -22,7 +22,7 @@ def pack(
 ) -> None:
     """Replay seeded slice requests on 64 H100s, and report the share of slots that is turned away."""
 
-    from gresgate.lab.bench import pack as bench
+    from gresgate.bench import pack as bench
 
     report = bench.measure(range(first_seed, first_seed + seeds), requests)
     emit(output, report, bench.table(report))
@@ -41,7 +41,7 @@ def schedule(
 ) -> None:
     """Measure create-to-bound beside the stock scheduler, DRA's partitionable devices, and a no-op service."""
     with in_lab():
-        from gresgate.lab.bench import figures, schedule
+        from gresgate.bench import figures, schedule
 
         if pods and pods > _PODS_A_NODE * nodes:
             raise Invalid(f"{nodes} node(s) hold only {_PODS_A_NODE * nodes} pods of the mix")
@@ -58,7 +58,7 @@ def slurm(
 ) -> None:
     """Measure how fast pods follow their jobs on real Slurm, and how often Slurm is asked. It needs root."""
     with in_lab():
-        from gresgate.lab.bench import figures, slurm
+        from gresgate.bench import figures, slurm
 
         report = slurm.measure(jobs, samples, _say)
     emit(output, report, figures.table(report))
@@ -73,7 +73,7 @@ def scale(
 ) -> None:
     """Measure CPU, memory, stalls and the time to sync in a large, full cluster."""
     with in_lab():
-        from gresgate.lab.bench import figures, scale
+        from gresgate.bench import figures, scale
 
         report = scale.measure(nodes, rounds, seconds, _say)
     emit(output, report, figures.table(report))

@@ -21,8 +21,8 @@ from gresgate.core import names
 from gresgate.core.errors import Invalid
 
 if TYPE_CHECKING:
-    from gresgate.console.status import Status
-    from gresgate.core.explanation import Explanation
+    from gresgate.commands.status import Status
+    from gresgate.core.report.explanation import Explanation
     from gresgate.kube.client import Kube
 
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
@@ -39,8 +39,8 @@ def explain(
     output: Output = Format.TEXT,
 ) -> None:
     """Say why a pod waits, and what to do. With -f, say what would happen, and exit with 1 on a refusal."""
-    from gresgate.console.explain import as_text, explain_pods, explain_template
-    from gresgate.console.manifests import templates_in
+    from gresgate.commands.explain import as_text, explain_pods, explain_template
+    from gresgate.commands.manifests import templates_in
     from gresgate.kube.credentials import default_namespace
 
     with reporting():
@@ -71,7 +71,7 @@ def status(
     output: Output = Format.TEXT,
 ) -> None:
     """Show pools, nodes, each GPU's slots with their owners, and the queue."""
-    from gresgate.console.status import StatusReader, drawn
+    from gresgate.commands.status import StatusReader, drawn
     from gresgate.kube.credentials import default_namespace
 
     def show(seen: "Status") -> None:
@@ -107,9 +107,9 @@ def doctor(
     timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for each of those pods.")] = 120,
 ) -> None:
     """Check the cluster and Slurm, before or after installing. Exit with 1 if a check fails."""
-    from gresgate.console.doctor.examination import examine
-    from gresgate.console.doctor.findings import as_text
-    from gresgate.console.doctor.trial import Trial
+    from gresgate.commands.doctor.examination import examine
+    from gresgate.commands.doctor.findings import as_text
+    from gresgate.commands.doctor.trial import Trial
 
     overrides, trial = slurm_overrides(slurm_url, slurm_token_file), Trial(run_pods, timeout) if run_pods else None
     findings = with_cluster(kubeconfig, context, lambda kube: examine(kube, namespace, config, overrides, trial))

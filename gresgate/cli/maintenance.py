@@ -14,7 +14,7 @@ from gresgate.core import names
 from gresgate.core.errors import Invalid
 
 if TYPE_CHECKING:
-    from gresgate.console.uninstall import Uninstall
+    from gresgate.commands.uninstall import Uninstall
     from gresgate.kube.client import Kube
 
 _DESTROY_SLICES = "nvidia-smi mig -dci && nvidia-smi mig -dgi"
@@ -29,7 +29,7 @@ def pause(
     context: Context = None,
 ) -> None:
     """Stop gresgate from deleting pods and cloud pools, as for a maintenance window."""
-    from gresgate.console.switches import Panel
+    from gresgate.commands.switches import Panel
 
     end = with_cluster(kubeconfig, context, lambda kube: Panel(kube, namespace).pause(duration))
     typer.echo(f"Deletions are paused until {end}. Meanwhile a pod may outlive its Slurm job.")
@@ -37,7 +37,7 @@ def pause(
 
 def resume(namespace: Home = names.NAMESPACE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
     """End a pause, or call an uninstall off."""
-    from gresgate.console.switches import Panel
+    from gresgate.commands.switches import Panel
 
     with_cluster(kubeconfig, context, lambda kube: Panel(kube, namespace).resume())
     typer.echo("Deletions go on.")
@@ -55,7 +55,7 @@ def uninstall(
     slurm_token_file: SlurmTokenFile = None,
 ) -> None:
     """Give back all that gresgate holds, before or after its chart is removed. Run it again to resume."""
-    from gresgate.console.uninstall import STEPS, LateUninstall, Unfinished
+    from gresgate.commands.uninstall import STEPS, LateUninstall, Unfinished
 
     async def work(kube: "Kube") -> None:
         async with _removal(kube, namespace, slurm_overrides(slurm_url, slurm_token_file)) as removal:
@@ -79,9 +79,9 @@ def uninstall(
 
 @asynccontextmanager
 async def _removal(kube: "Kube", namespace: str, overrides: dict[str, str]) -> AsyncIterator["Uninstall"]:
-    from gresgate.console.installed import installed_settings
-    from gresgate.console.switches import Panel
-    from gresgate.console.uninstall import LateUninstall, Uninstall
+    from gresgate.commands.installed import installed_settings
+    from gresgate.commands.switches import Panel
+    from gresgate.commands.uninstall import LateUninstall, Uninstall
 
     if await Panel(kube, namespace).is_installed():
         yield Uninstall(kube, namespace, _say)

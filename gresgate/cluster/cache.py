@@ -8,12 +8,12 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from gresgate.cluster.backoff import Backoff
-from gresgate.cluster.listeners import Listeners
-from gresgate.cluster.turns import in_turns
-from gresgate.core.records import Resource
+from gresgate.core.objects.records import Resource
 from gresgate.kube.client import Event, Kube
 from gresgate.kube.errors import Expired, KubeError, Throttled
+from gresgate.runtime.backoff import Backoff
+from gresgate.runtime.listeners import Listeners
+from gresgate.runtime.turns import in_turns
 
 log = logging.getLogger(__name__)
 
@@ -195,7 +195,7 @@ class Cache(Generic[_R]):
             self._records[new.key] = new
         for index in self._indexes:
             index.update(old, new)
-        self._listeners.tell(latest, old, new)
+        self._listeners.notify(latest, old, new)
 
     def _decode(self, raw: msgspec.Raw) -> _R | None:
         try:

@@ -19,7 +19,7 @@ _ROUTINE = {
 }
 
 
-async def tell(kube: Kube, subject: dict[str, str], verdict: Verdict, now: float, occasion: object = "") -> None:
+async def record(kube: Kube, subject: dict[str, str], verdict: Verdict, now: float, occasion: object = "") -> None:
     """`subject` is an object reference. An event that cannot be stored stops nothing."""
     digest = hashlib.sha256(f"{subject['uid']}{verdict.reason}{verdict.message}{occasion}".encode()).hexdigest()[:16]
     event = {

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gresgate.cluster.cache import Versioned
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory
 
 _R = TypeVar("_R", bound=Versioned)
@@ -41,7 +41,7 @@ async def feeding(
 
     async with (
         snapshot.pools.watching(copying_to(inventory.gpu_pools)),
-        snapshot.claims.watching(copying_to(inventory.pool_claims)),
+        snapshot.pool_claims.watching(copying_to(inventory.pool_claims)),
         snapshot.storage_classes.watching(copying_to(inventory.storage.classes)),
         snapshot.volumes.watching(copying_to(inventory.storage.volumes)),
         snapshot.volume_claims.watching(copying_to(inventory.storage.claims)),

@@ -1,6 +1,6 @@
 """What the extender and the reconcilers are given to see and to act with."""
 
-from gresgate.cluster.job_board import JobBoard
+from gresgate.cluster.job_cache import JobCache
 from gresgate.cluster.ledger import Ledger
 from gresgate.cluster.pods import Pods
 from gresgate.cluster.pool_claims import PoolClaims
@@ -17,7 +17,7 @@ class Cluster:
         self.snapshot = snapshot or Snapshot(kube)
         self.pods = Pods(kube, self.snapshot)
         self.ledger = Ledger(kube, self.snapshot)
-        self.claims = PoolClaims(kube, self.snapshot)
+        self.pool_claims = PoolClaims(kube, self.snapshot)
 
 
 class SlurmCluster:
@@ -26,5 +26,5 @@ class SlurmCluster:
         self.settings = settings
         self.installation = installation
         users = (tenant.user for tenant in settings.tenants.values())
-        self.board = JobBoard(api, snapshot, installation, settings.poll_seconds, users)
+        self.jobs = JobCache(api, snapshot, installation, settings.poll_seconds, users)
         self.map = SlurmMap(api, snapshot, settings.node_poll_seconds)

@@ -6,7 +6,7 @@ from pydantic.alias_generators import to_camel
 
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 

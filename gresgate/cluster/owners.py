@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gresgate.core.gangs import POD_GROUP
-from gresgate.core.pod import Pod
-from gresgate.core.records import Metadata, OwnerReference
+from gresgate.core import names
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Metadata, OwnerReference
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Denied, NotServed
@@ -60,7 +60,7 @@ class Owners:
             asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._recent.pop, uid, None)
 
     async def _pod_group(self, pod: Pod) -> Json | None:
-        if not (name := pod.notes.get(POD_GROUP)):
+        if not (name := pod.notes.get(names.POD_GROUP)):
             return None
         try:
             return await self.read(OwnerReference("scheduling.x-k8s.io/v1alpha1", "PodGroup", name), pod.ref.namespace)

@@ -11,9 +11,9 @@ from gresgate.cluster import events
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core import names
 from gresgate.core.errors import Paused
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Taint
-from gresgate.core.pod import Pod, PodRef
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Taint
+from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
@@ -35,7 +35,7 @@ class Pods:
         path = paths.namespaced("v1", namespace, "pods")
         return [Pod.of(pod) for pod in await self._kube.all(path, PodManifest, labelSelector=f"{names.JOB}={job_id}")]
 
-    async def mark(
+    async def patch_metadata(
         self, pod: Pod, labels: Mapping[str, str | None] = {}, annotations: Mapping[str, object] = {}
     ) -> Pod:
         """None removes a key, and a record is stored as JSON."""
@@ -43,7 +43,7 @@ class Pods:
 
     async def touch(self, pod: Pod) -> Pod:
         """Defeats any write that is still in flight for this version, and wakes the scheduler or the kubelet."""
-        return await self.mark(pod, annotations={names.TOUCHED: secrets.token_hex(4)})
+        return await self.patch_metadata(pod, annotations={names.TOUCHED: secrets.token_hex(4)})
 
     async def ungate(self, pod: Pod) -> None:
         await self._patch(pod, "", {}, spec={"schedulingGates": [{"name": gate} for gate in pod.other_gates] or None})
@@ -73,31 +73,33 @@ class Pods:
         binding = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
         await self._kube.send("POST", paths.pod(pod.ref) + "/binding", binding)
 
-    async def show(self, pod: Pod, verdict: Verdict) -> Pod:
+    async def set_condition(self, pod: Pod, verdict: Verdict) -> Pod:
         """Puts the reason for a wait on the pod. A pod that never waited is not written to."""
         if pod.shown == (None if verdict.admits else (verdict.reason, verdict.message[: events.MAX_MESSAGE])):
             return pod
-        pod = await self._set_condition(pod, names.ADMITTED, verdict.admits, verdict)
-        await self.tell(pod, verdict)
+        pod = await self._write_condition(pod, names.ADMITTED, verdict.admits, verdict)
+        await self.record_event(pod, verdict)
         return pod
 
     async def evict(self, pod: Pod, verdict: Verdict, grace: int) -> None:
         """Deletes rather than evicts: a disruption budget cannot keep a pod on a GPU that is no longer its own."""
         if self._snapshot.switches.is_paused(self._snapshot.now()):
-            await self.tell(pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions"))
+            await self.record_event(
+                pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions")
+            )
             raise Paused(f"delete pod {pod.ref}: {verdict.message}")
         if not pod.disrupted:
-            pod = await self._set_condition(pod, "DisruptionTarget", True, verdict)
-        await self.tell(pod, verdict)
+            pod = await self._write_condition(pod, "DisruptionTarget", True, verdict)
+        await self.record_event(pod, verdict)
         await self._kube.delete(paths.pod(pod.ref), uid=pod.key, version=pod.version, grace=grace)
         metrics.EVICTIONS.labels(verdict.reason).inc()
         log.info("deleted pod %s: %s", pod.ref, verdict.message)
 
-    async def tell(self, pod: Pod, verdict: Verdict) -> None:
+    async def record_event(self, pod: Pod, verdict: Verdict) -> None:
         subject = {"apiVersion": "v1", "kind": "Pod", **msgspec.to_builtins(pod.ref)}
-        await events.tell(self._kube, subject, verdict, self._snapshot.now())
+        await events.record(self._kube, subject, verdict, self._snapshot.now())
 
-    async def _set_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict) -> Pod:
+    async def _write_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict) -> Pod:
         condition = {
             "type": kind,
             "status": str(holds),

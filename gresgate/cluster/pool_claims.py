@@ -20,7 +20,7 @@ class PoolClaims:
     def __init__(self, kube: Kube, snapshot: Snapshot) -> None:
         self._kube = kube
         self._snapshot = snapshot
-        self._cache = snapshot.claims
+        self._cache = snapshot.pool_claims
         self.counting = asyncio.Lock()  # held from a look at a cap or a budget until the write that it allows
 
     async def read(self, name: str) -> NodePoolClaim | None:
@@ -44,16 +44,16 @@ class PoolClaims:
             await self._kube.swap(_path(seen.key), seen.version, "status", status, NodePoolClaim)
         )
         if status.reason and status.message != seen.status.message:
-            await self.tell(claim, Verdict(Reason(status.reason), status.message))
+            await self.record_event(claim, Verdict(Reason(status.reason), status.message))
         return claim
 
     async def close(self, seen: NodePoolClaim) -> None:
         await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
 
-    async def tell(self, claim: NodePoolClaim, verdict: Verdict) -> None:
+    async def record_event(self, claim: NodePoolClaim, verdict: Verdict) -> None:
         log.info("pool %s: %s", claim.key, verdict.message)
         subject = {**_KIND, "name": claim.key, "uid": claim.metadata.uid}
-        await events.tell(self._kube, subject, verdict, self._snapshot.now(), occasion=claim.status.since)
+        await events.record(self._kube, subject, verdict, self._snapshot.now(), occasion=claim.status.since)
 
 
 def _path(name: str) -> str:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from gresgate.cluster.listeners import Listeners
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.core.node import Node
-from gresgate.core.slurm_nodes import NodeMap, SlurmNode
+from gresgate.core.objects.node import Node
+from gresgate.core.slurm.nodes import NodeMap, SlurmNode
+from gresgate.runtime.listeners import Listeners
 from gresgate.slurm.api import Slurm, SlurmError
 
 log = logging.getLogger(__name__)
@@ -58,4 +58,4 @@ class SlurmMap:
             listed, trouble = self._listed, str(error)
         if (listed, trouble) != (self._listed, self.trouble):
             self._listed, self._map, self.trouble = listed, None, trouble
-            self.listeners.tell()
+            self.listeners.notify()

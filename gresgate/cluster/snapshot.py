@@ -5,19 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 from gresgate.cluster.cache import Cache
-from gresgate.cluster.work import run_all
-from gresgate.core import names, switches
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool, pools_of
-from gresgate.core.jobless import is_jobless, is_slurms, of_another_scheduler
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node, NodeManifest
-from gresgate.core.pod import Pod
+from gresgate.core import names
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects import switches
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node, NodeManifest
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.switches import SwitchBoard, Switches
+from gresgate.core.objects.volumes import StorageClass, StorageManifest, Volume, VolumeClaim
 from gresgate.core.pools.claim import NodePoolClaim
-from gresgate.core.switches import SwitchBoard, Switches
-from gresgate.core.volumes import StorageClass, StorageManifest, Volume, VolumeClaim
+from gresgate.core.pools.gpu_pool import GpuPool, pools_of
+from gresgate.core.slurm.jobless import is_jobless, is_slurms, of_another_scheduler
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
+from gresgate.runtime.work import run_all
 
 _OTHER_PODS = f"spec.schedulerName!={names.SCHEDULER},status.phase!=Succeeded,status.phase!=Failed"
 
@@ -35,7 +36,7 @@ class Snapshot:
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
-        self.claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
+        self.pool_claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
         self.boards = Cache.of_one(kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchBoard)
         self.volume_claims = Cache(kube, paths.VOLUME_CLAIMS, StorageManifest, VolumeClaim.of)
         self.volumes = Cache(kube, paths.VOLUMES, StorageManifest, Volume.of)
@@ -46,7 +47,7 @@ class Snapshot:
             self.nodes,
             self.gpu_nodes,
             self.pools,
-            self.claims,
+            self.pool_claims,
             self.boards,
             self.volume_claims,
             self.volumes,
@@ -86,7 +87,7 @@ class Snapshot:
     def pools_of(self, node: Node) -> list[GpuPool]:
         if self.switches.uninstall:
             return []
-        claim = self.claims.get(node.provisioned)
+        claim = self.pool_claims.get(node.provisioned)
         return pools_of(node, self.pools, claim.spec.gpu_pool if claim else "")
 
     async def synced(self) -> None:

@@ -2,6 +2,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
+class RemoteError(Exception):
+    """A call to the API server, Slurm or a cloud failed. That is foreseen, so it is logged without a traceback."""
+
+
 class Invalid(ValueError):
     """Input that cannot be used. The message is for whoever wrote it: the field, the value and the fix."""
 

@@ -21,6 +21,11 @@ BRIDGE_PREFIX = "slurmjob.slinky.slurm.net/"
 GANG = "slurm.gresgate.io/gang"
 GANG_SIZE = "slurm.gresgate.io/gang-size"
 
+# Written by workload controllers.
+POD_GROUP = "scheduling.x-k8s.io/pod-group"
+LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
+LWS_SIZE = "leaderworkerset.sigs.k8s.io/size"
+
 # Written by gresgate alone: an admission policy guards this prefix on pods.
 OWN_PREFIX = "gresgate.io/"
 NEEDS_JOB = "gresgate.io/needs-job"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from gresgate.cluster.handles import Cluster
-from gresgate.core.gpu_node import Allocation
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import Allocation
+from gresgate.core.objects.pod import Pod
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import Conflict

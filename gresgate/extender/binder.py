@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core import names
-from gresgate.core.jobs import Job, Phase, Unknown
-from gresgate.core.pod import Pod, PodRef, Run
-from gresgate.core.slurm_nodes import goes_by
+from gresgate.core.objects.pod import Pod, PodRef, Run
+from gresgate.core.slurm.jobs import Job, Phase, Unknown
+from gresgate.core.slurm.nodes import goes_by
 from gresgate.extender.allotter import Allotter
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser

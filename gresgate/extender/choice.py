@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from gresgate.core import names
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.core.scheduling.search import Search

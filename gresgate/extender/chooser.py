@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from gresgate.cluster.feeding import feeding
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.extender.choice import Unfit, choose
 

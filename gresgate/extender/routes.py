@@ -7,8 +7,8 @@ from msgspec import Struct, field
 
 from gresgate import metrics
 from gresgate.core.errors import Withheld
-from gresgate.core.manifest import PodManifest
-from gresgate.core.pod import Pod, PodRef
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.scheduling.refusal import REFUSAL
 from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit

@@ -8,9 +8,9 @@ import msgspec
 import yaml
 
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.pools.claim import NodePoolClaim
+from gresgate.core.pools.gpu_pool import GpuPool
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 _COLUMNS = {

@@ -1,4 +1,9 @@
-class KubeError(Exception):
+"""The ways in which a request to the API server fails."""
+
+from gresgate.core.errors import RemoteError
+
+
+class KubeError(RemoteError):
     """The request failed, or its outcome is unknown."""
 
 

@@ -3,7 +3,7 @@
 from urllib.parse import quote
 
 from gresgate.core import names
-from gresgate.core.pod import PodRef
+from gresgate.core.objects.pod import PodRef
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from gresgate.core.pod import PodRef
+from gresgate.core.objects.pod import PodRef
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Patch
 from gresgate.lab.errors import LabError

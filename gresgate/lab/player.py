@@ -9,7 +9,6 @@ import uvloop
 from aiohttp import web
 
 from gresgate.cluster.cache import Cache
-from gresgate.cluster.work import Loop, run_all
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.lab.api import Api
@@ -20,6 +19,7 @@ from gresgate.lab.played.machine import Machine
 from gresgate.lab.played.pods import PlayedPod
 from gresgate.lab.site.node import RealMachine
 from gresgate.lab.slurm.sim_server import SimSlurm
+from gresgate.runtime.work import Loop, run_all
 
 
 async def play(plan: Plan) -> None:

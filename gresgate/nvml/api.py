@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Protocol
 
-from gresgate.core.gpu_node import Model, Place
-from gresgate.core.records import Record
+from gresgate.core.mig.gpu_node import Model, Place
+from gresgate.core.objects.records import Record
 
 
 class HardwareError(Exception):

@@ -9,8 +9,8 @@ from typing import Any
 
 import pynvml as nvml
 
-from gresgate.core.gpu_node import Model, Place, Profile
-from gresgate.core.profiles import from_nvidia
+from gresgate.core.mig.gpu_node import Model, Place, Profile
+from gresgate.core.objects.profiles import from_nvidia
 from gresgate.nvml.api import Card, DriverReplaced, HardwareError, Instance, Mode
 from gresgate.nvml.devices import DeviceTable
 from gresgate.nvml.holders import holders_of

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from gresgate.core import names
+from gresgate.core.errors import RemoteError
 from gresgate.core.pools.cloud import CloudPool, Operation, PoolTags
 from gresgate.core.pools.shapes import PoolShape
 
 
-class CloudError(Exception):
+class CloudError(RemoteError):
     """The cloud gave no answer that can be trusted. A write may or may not have happened."""
 
 

@@ -7,9 +7,9 @@ import msgspec
 
 from gresgate.config import ClusterApiSettings
 from gresgate.core import names
+from gresgate.core.objects.records import Condition, Record, Resource
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation, PoolTags
 from gresgate.core.pools.shapes import PoolShape
-from gresgate.core.records import Condition, Record, Resource
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Conflict, Denied, KubeError, NotFound

@@ -4,19 +4,10 @@ import asyncio
 from collections.abc import Mapping
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
-from gresgate.cluster.work import Loop, run_all
 from gresgate.config import Settings
 from gresgate.core.pools.provision import ProviderName
 from gresgate.providers.api import Provider
-from gresgate.reconcilers.farewell import Farewell
-from gresgate.reconcilers.gate.gate import Gate
-from gresgate.reconcilers.jobs.grants import Grants
-from gresgate.reconcilers.jobs.jobless import JoblessPods
-from gresgate.reconcilers.jobs.leaks import Leaks
-from gresgate.reconcilers.jobs.node_labels import NodeLabels
-from gresgate.reconcilers.jobs.node_states import NodeStates
-from gresgate.reconcilers.jobs.orphans import Orphans
-from gresgate.reconcilers.jobs.submissions import Submissions
+from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.mig.node_records import NodeRecords
 from gresgate.reconcilers.mig.slice_users import SliceUsers
 from gresgate.reconcilers.mig.sweeper import Sweeper
@@ -24,6 +15,15 @@ from gresgate.reconcilers.pools.dedicated import DedicatedPools
 from gresgate.reconcilers.pools.lifecycle import PoolLifecycle
 from gresgate.reconcilers.pools.totals import PoolTotals
 from gresgate.reconcilers.pools.zombies import Zombies
+from gresgate.reconcilers.slurm.grants import Grants
+from gresgate.reconcilers.slurm.jobless import JoblessPods
+from gresgate.reconcilers.slurm.leaks import Leaks
+from gresgate.reconcilers.slurm.node_labels import NodeLabels
+from gresgate.reconcilers.slurm.node_states import NodeStates
+from gresgate.reconcilers.slurm.orphans import Orphans
+from gresgate.reconcilers.slurm.submissions import Submissions
+from gresgate.reconcilers.uninstall import UninstallReport
+from gresgate.runtime.work import Loop, run_all
 from gresgate.slurm.api import Slurm
 
 
@@ -43,7 +43,7 @@ async def lead(
         DedicatedPools(cluster, gate, settings.installation),
         PoolLifecycle(cluster, providers, gate, settings),
         Zombies(cluster, providers, settings),
-        Farewell(cluster, slurm, providers.values(), settings.installation),
+        UninstallReport(cluster, slurm, providers.values(), settings.installation),
     ]
     if slurm:
         loops += [
@@ -54,7 +54,7 @@ async def lead(
             NodeStates(cluster, slurm),
             NodeLabels(cluster, slurm),
             JoblessPods(cluster, slurm.settings, gate),
-            slurm.board,
+            slurm.jobs,
             slurm.map,
         ]
     async with asyncio.TaskGroup() as tasks:

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from typing import Protocol, runtime_checkable
 
-from gresgate.core.advice import missing_association, missing_qos, unknown_user
-from gresgate.core.external_nodes import ExternalNode
-from gresgate.core.job_spec import JobSpec
-from gresgate.core.jobs import Gone, Job, JobView, Unknown
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.errors import RemoteError
+from gresgate.core.report.advice import missing_association, missing_qos, unknown_user
+from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.job_spec import JobSpec
+from gresgate.core.slurm.jobs import Gone, Job, JobView, Unknown
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder
 
 PLACEHOLDER_SCRIPT = placeholder.SCRIPT
@@ -18,7 +19,7 @@ PLUGIN_ERROR, NO_TIME_LIMIT = -1, 8000  # with which job_submit plugins refuse
 NO_REASON = "none"
 
 
-class SlurmError(Exception):
+class SlurmError(RemoteError):
     """Slurm gave no answer that can be trusted. A write may or may not have happened."""
 
 

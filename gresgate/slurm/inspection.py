@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from gresgate.core.records import Record
+from gresgate.core.objects.records import Record
 from gresgate.slurm.hosts import expand
 from gresgate.slurm.transport import Transport
 from gresgate.slurm.wire import Number

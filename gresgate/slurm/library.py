@@ -14,10 +14,10 @@ from typing import Self, TypeVar
 from gresgate import metrics
 from gresgate.config import SlurmSettings
 from gresgate.core.errors import Invalid
-from gresgate.core.external_nodes import ExternalNode
-from gresgate.core.job_spec import JobSpec
-from gresgate.core.jobs import Gone, Job
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.job_spec import JobSpec
+from gresgate.core.slurm.jobs import Gone, Job
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import library_calls as calls
 from gresgate.slurm.api import NO_REASON, Refused, SlurmError
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from gresgate.core.advice import unknown_user
 from gresgate.core.durations import UNLIMITED
-from gresgate.core.job_spec import MCS_LABEL, JobSpec
-from gresgate.core.jobs import Gone, Job, Tag
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.report.advice import unknown_user
+from gresgate.core.slurm.job_spec import MCS_LABEL, JobSpec
+from gresgate.core.slurm.jobs import Gone, Job, Tag
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder
 from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError, explain_refusal, is_refusal
 from gresgate.slurm.hosts import in_gang_order, names_in

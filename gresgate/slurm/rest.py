@@ -6,10 +6,10 @@ from typing import Self
 from urllib.parse import quote
 
 from gresgate.config import SlurmSettings
-from gresgate.core.external_nodes import ExternalNode
-from gresgate.core.job_spec import JobSpec
-from gresgate.core.jobs import Gone, Job, Phase
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.job_spec import JobSpec
+from gresgate.core.slurm.jobs import Gone, Job, Phase
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder, wire
 from gresgate.slurm.api import ALREADY_DONE, NO_REASON, NO_SUCH_JOB, Refused, SlurmError, explain_refusal
 from gresgate.slurm.transport import VERSIONS, NotServed, Refusal, Transport

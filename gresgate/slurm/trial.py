@@ -9,12 +9,12 @@ import time
 from msgspec import Struct, field
 
 from gresgate.core.durations import UNLIMITED
-from gresgate.core.job_settings import JobSettings
-from gresgate.core.job_spec import JobSpec
-from gresgate.core.jobs import Tag
-from gresgate.core.pod import PodRef
-from gresgate.core.records import Record
-from gresgate.core.seats import Seat
+from gresgate.core.objects.node_resources import NodeResources
+from gresgate.core.objects.pod import PodRef
+from gresgate.core.objects.records import Record
+from gresgate.core.slurm.job_settings import JobSettings
+from gresgate.core.slurm.job_spec import JobSpec
+from gresgate.core.slurm.jobs import Tag
 from gresgate.slurm import wire
 from gresgate.slurm.api import UNKNOWN_USER, SlurmError
 from gresgate.slurm.transport import Refusal, Transport
@@ -34,7 +34,7 @@ class Request(Record, frozen=True):
     account: str = ""
     partition: str = ""
     qos: str = ""
-    seat: Seat = Seat()
+    seat: NodeResources = NodeResources()
     excluded: frozenset[str] = frozenset()
     external: bool = False
     minutes: int = 1  # its time limit; 0 leaves that to Slurm

@@ -9,11 +9,11 @@ from msgspec import Struct, field
 
 from gresgate.core.durations import UNLIMITED
 from gresgate.core.errors import Invalid
-from gresgate.core.external_nodes import ExternalNode
-from gresgate.core.gres import Gres, parse_gres
-from gresgate.core.job_spec import MCS_LABEL, JobSpec
-from gresgate.core.jobs import Job, Tag
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.objects.gres import Gres, parse_gres
+from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.job_spec import MCS_LABEL, JobSpec
+from gresgate.core.slurm.jobs import Job, Tag
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm.api import PLACEHOLDER_SCRIPT
 from gresgate.slurm.hosts import in_gang_order, names_in
 

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from gresgate.core import names
-from gresgate.core.jobless import OFF_SLURM
-from gresgate.core.profiles import usual_spelling
-from gresgate.core.quantities import count
+from gresgate.core.objects.profiles import usual_spelling
+from gresgate.core.objects.quantities import count
+from gresgate.core.slurm.jobless import OFF_SLURM
 from gresgate.webhook.needs import Needs
 
 Json = dict[str, Any]

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from gresgate.config import Settings
 from gresgate.core import names
-from gresgate.core.demand import Demand, demand_of
 from gresgate.core.errors import Invalid
-from gresgate.core.gangs import is_in_a_group, joins_by_label
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.job_settings import read_settings, within_bounds
-from gresgate.core.manifest import PodManifest, PodSpec
-from gresgate.core.pod import job_notes
+from gresgate.core.objects.demand import Demand, demand_of
+from gresgate.core.objects.manifest import PodManifest, PodSpec
+from gresgate.core.objects.pod import job_notes
+from gresgate.core.objects.profiles import usual_spelling
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
-from gresgate.core.profiles import usual_spelling
+from gresgate.core.slurm.gangs import is_in_a_group, joins_by_label
+from gresgate.core.slurm.job_settings import read_settings, within_bounds
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")

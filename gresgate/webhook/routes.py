@@ -13,13 +13,13 @@ from gresgate import metrics
 from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.explanation import ANSWER, QUESTION, Answer, Question
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.jobless import is_slurms, of_another_scheduler, why_no_job
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod, PodRef
-from gresgate.core.records import Record
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod, PodRef
+from gresgate.core.objects.records import Record
+from gresgate.core.pools.gpu_pool import GpuPool
+from gresgate.core.report.explanation import ANSWER, QUESTION, Answer, Question
+from gresgate.core.slurm.jobless import is_slurms, of_another_scheduler, why_no_job
 from gresgate.web import read_body, reply
 from gresgate.webhook.mutation import Json, json_patch, kept_off_slurm, mutated
 from gresgate.webhook.needs import needs_of

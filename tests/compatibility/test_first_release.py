@@ -1,13 +1,16 @@
 """All that the first release offered is still there. Its list, release-1.json, never changes."""
 
 import json
+import re
 import shutil
+from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
 import pytest
 import yaml
 
+from gresgate import moves
 from gresgate.lab.processes import output_of
 from gresgate.lab.source import CHART
 from gresgate.lab.tools import KUBERNETES, tool
@@ -114,3 +117,29 @@ class Larger(Backend, Protocol):
 )
 def test_a_break_is_told_from_an_addition(old, new, is_a_break):
     assert any(breaks(surface.described(old), surface.described(new), "it")) == is_a_break
+
+
+# Classes that were not moved, but replaced by a different design. None was in the Python API.
+REPLACED = {
+    "gresgate.core.pools.sizing": ["Sizing"],
+    "gresgate.core.releases": ["Releases"],
+    "gresgate.reconcilers.mig.reservations": ["Reservations"],
+    "gresgate.reconcilers.pools.shared": ["SharedPools"],
+    "gresgate.slurm.wire": ["Partitions"],
+}
+
+
+@pytest.mark.parametrize("module", RELEASE["modules"])
+def test_a_module_and_its_classes_can_be_imported_by_their_old_names(module):
+    kept = [name for name in RELEASE["modules"][module] if name not in REPLACED.get(module, ())]
+    imported = import_module(module) if kept or module not in REPLACED else None
+    assert [name for name in kept if not hasattr(imported, name)] == []
+
+
+def test_an_old_name_gives_the_same_object_and_the_source_uses_none():
+    assert import_module("gresgate.core.pod").Ticket is import_module("gresgate.core.objects.pod").JobMembership
+    with pytest.raises(ModuleNotFoundError):
+        import_module("gresgate.console.nothing")
+    sources = Path(moves.__file__).parent.rglob("*.py")
+    imports = {name for path in sources for name in re.findall(r"^ *from (\S+) import", path.read_text(), re.M)}
+    assert list(filter(moves.move_of, imports)) == []

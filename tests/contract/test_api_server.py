@@ -6,9 +6,9 @@ import pytest
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
-from gresgate.core.node import Taint
-from gresgate.core.pod import PodRef
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec
+from gresgate.core.objects.node import Taint
+from gresgate.core.objects.pod import PodRef
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
@@ -49,10 +49,15 @@ async def test_a_write_to_a_pod_holds_only_for_the_version_that_was_read(cluster
     pods, verdict = cluster.pods, Verdict(Reason.JOB_ENDED, "over")
     stale = await gated_pod(cluster, "versions")
     pod = await pods.touch(stale)
-    for write in (pods.touch(stale), pods.ungate(stale), pods.show(stale, verdict), pods.steer(stale, {"a": "b"}, ())):
+    for write in (
+        pods.touch(stale),
+        pods.ungate(stale),
+        pods.set_condition(stale, verdict),
+        pods.steer(stale, {"a": "b"}, ()),
+    ):
         with pytest.raises(Conflict):
             await write
-    pod = await pods.steer(await pods.show(pod, verdict), {"a": "b"}, [Taint("t", "NoSchedule")])
+    pod = await pods.steer(await pods.set_condition(pod, verdict), {"a": "b"}, [Taint("t", "NoSchedule")])
     assert (pod.shown, pod.rules.selector, pod.rules.tolerations[-1].key) == (verdict, (("a", "b"),), "t")
     with pytest.raises(Conflict):
         await cluster.kube.delete(paths.pod(pod.ref), uid="another")

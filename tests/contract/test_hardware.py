@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gresgate.core.geometry import layout_of
-from gresgate.core.gpu_node import Place
+from gresgate.core.mig.geometry import layout_of
+from gresgate.core.mig.gpu_node import Place
 from gresgate.lab.nvml.stand_in import CAPS_MAJOR
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS

@@ -8,13 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from gresgate.config import SlurmSettings
-from gresgate.core.external_nodes import ExternalNode
-from gresgate.core.gres import Gres
-from gresgate.core.job_settings import JobSettings
-from gresgate.core.job_spec import JobSpec
-from gresgate.core.jobs import Gone, Phase, Tag, phase_of
-from gresgate.core.pod import PodRef
-from gresgate.core.seats import Seat
+from gresgate.core.objects.gres import Gres
+from gresgate.core.objects.node_resources import NodeResources
+from gresgate.core.objects.pod import PodRef
+from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.job_settings import JobSettings
+from gresgate.core.slurm.job_spec import JobSpec
+from gresgate.core.slurm.jobs import Gone, Phase, Tag, phase_of
 from gresgate.lab.lab import Lab
 from gresgate.lab.plan import SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.ports import is_listening
@@ -41,7 +41,7 @@ CASES = {
     "pyslurm": (REAL, None),
 }
 TAG = Tag("contract", PodRef("team", "pod-$(reboot);'\"", "uid-1"))
-GPU = Seat(gres=(Gres("gpu", "h100", 2),))
+GPU = NodeResources(gres=(Gres("gpu", "h100", 2),))
 NOT_HPC_0 = frozenset({"hpc-1", "hpc-mig-0", "hpc-static-0"})
 
 
@@ -172,7 +172,7 @@ async def test_a_pending_job_can_be_offered_more_nodes(slurm, spec, remaining):
 
 
 async def test_a_gang_holds_one_seat_on_each_node(slurm, spec):
-    job = await running(slurm, spec, nodes=2, seat=Seat(4, 2048, (Gres("gpu", "h100", 1),)))
+    job = await running(slurm, spec, nodes=2, seat=NodeResources(4, 2048, (Gres("gpu", "h100", 1),)))
     assert job.nodes == ("hpc-0", "hpc-1")
 
 
@@ -182,16 +182,16 @@ async def test_a_gang_holds_one_seat_on_each_node(slurm, spec):
     ids=["carved", "static"],
 )
 async def test_slices_are_counted(slurm, spec, gres, node):
-    jobs = [await running(slurm, spec, seat=Seat(gres=(gres,))) for _ in range(2)]
+    jobs = [await running(slurm, spec, seat=NodeResources(gres=(gres,))) for _ in range(2)]
     assert [job.nodes for job in jobs] == [(node,)] * 2
-    third = await slurm.submit(replace(spec, seat=Seat(gres=(gres,))))
+    third = await slurm.submit(replace(spec, seat=NodeResources(gres=(gres,))))
     await running(slurm, spec)  # a later job has been scheduled, so the third has had its turn
     assert (await slurm.job(third)).phase is Phase.WAITING
 
 
 @pytest.mark.parametrize(("isolation", "own_user_shares"), [("User", True), ("Node", False)])
 async def test_an_isolated_job_keeps_others_off_its_node(slurm, spec, isolation, own_user_shares):
-    half = replace(spec, seat=Seat(gres=(Gres("gpu", "h100", 1),)))
+    half = replace(spec, seat=NodeResources(gres=(Gres("gpu", "h100", 1),)))
     isolated = replace(half, seat=replace(half.seat, isolation=isolation))
     await running(slurm, isolated, excluded=NOT_HPC_0)
     stranger = await slurm.submit(replace(half, user=SLURM_USER, excluded=NOT_HPC_0))
@@ -206,8 +206,8 @@ async def test_an_isolated_job_keeps_others_off_its_node(slurm, spec, isolation,
     ("changes", "words"),
     [
         ({"settings": JobSettings(partition="nowhere")}, "Invalid partition name"),
-        ({"seat": Seat(gres=(Gres("gpu", "h100", 9),))}, "node configuration is not available"),
-        ({"seat": Seat(gres=(Gres("fpga", "", 1),))}, "Invalid generic resource"),
+        ({"seat": NodeResources(gres=(Gres("gpu", "h100", 9),))}, "node configuration is not available"),
+        ({"seat": NodeResources(gres=(Gres("fpga", "", 1),))}, "Invalid generic resource"),
         ({"excluded": frozenset({"nowhere"})}, "Invalid node name"),
     ],
     ids=["partition", "too-many", "gres", "node"],
@@ -271,7 +271,7 @@ async def test_a_node_is_registered_where_slurm_can_and_refused_where_it_cannot(
     await slurm.register(node)
     registered = await slurm.node("extra-0")
     assert (registered.external, registered.features, node.matches(registered)) == (True, node.features, True)
-    job = await running(slurm, spec, seat=Seat(gres=gres), external=True)
+    job = await running(slurm, spec, seat=NodeResources(gres=gres), external=True)
     assert job.nodes == ("extra-0",)
     await slurm.cancel(job)
     await until(lambda: is_idle(slurm))

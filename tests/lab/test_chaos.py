@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import httpx
 
 from gresgate.cluster.cache import Cache
-from gresgate.core.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.lab.api import ApiError

@@ -9,10 +9,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from gresgate.commands.doctor.slurm import slurm
 from gresgate.config import SlurmSettings
-from gresgate.console.doctor.slurm import slurm
 from gresgate.core.durations import UNLIMITED
-from gresgate.core.node import Node, NodeManifest
+from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
 from gresgate.lab.plan import KILL_WAIT_SECONDS, SLURM_USER, TENANT_USER, Shape

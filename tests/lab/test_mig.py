@@ -108,7 +108,7 @@ def test_a_large_pod_is_not_starved_by_an_endless_stream_of_small_ones(lab, mig)
 
 
 def test_a_released_pod_that_cannot_be_scheduled_stops_holding_room(mig):
-    mig.create("greedy", WHOLE | {"cpu": 1000})
+    mig.create("greedy", WHOLE | {"example.com/unknown": 1})
     mig.until(
         "greedy", "be unschedulable", lambda: mig.condition("greedy", "PodScheduled").get("reason") == "Unschedulable"
     )
@@ -118,15 +118,16 @@ def test_a_released_pod_that_cannot_be_scheduled_stops_holding_room(mig):
 
 def test_a_pod_that_the_extender_refused_binds_when_room_appears(lab, mig):
     """The scheduler hears nothing of a slice that is destroyed, and would not try again for minutes."""
-    mig.create("hog", {"cpu": 60})
-    mig.until_ready("hog")
-    mig.create("late", WHOLE | {"cpu": 10})
+    beside_friend = {"labelSelector": {"matchLabels": {"role": "friend"}}, "topologyKey": "kubernetes.io/hostname"}
+    mig.create(
+        "late", WHOLE, affinity={"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_friend]}}
+    )
     mig.until("late", "be released", lambda: "schedulingGates" not in mig.pod("late")["spec"])
     foreign = {"gpu": 0, "profile": "1g.10gb", "start": 0, "size": 1}
     lab.order("mig-0", "carve_by_hand", **foreign)
     patch_node(lab, "mig-0", {"metadata": {"labels": {"survey": "1"}}})
     wait_for(lambda: gpu_node(lab, "mig-0")["status"].get("slices"), "the agent to see the slice")
-    mig.delete("hog")
+    mig.create("friend", {}, {"role": "friend"})
     mig.until("late", "be refused", lambda: "no room" in mig.condition("late", "PodScheduled")["message"])
     lab.order("mig-0", "carve_by_hand", **foreign, destroy=True)
     mig.until_ready("late")

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from gresgate.bench import fabric
 from gresgate.core.reasons import Reason
+from gresgate.endpoints.page import NODES_A_PAGE
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
-from gresgate.lab.bench import fabric
 from gresgate.lab.plan import Shape
-from gresgate.status.page import NODES_A_PAGE
 from tests.support.labs import running_lab
 from tests.support.tiers import require
 

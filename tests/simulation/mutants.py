@@ -50,29 +50,29 @@ MUTANTS = {
         "gresgate.extender.binder:Binder._run_of", "job.phase is not Phase.RUNNING", "False", 66
     ),
     "a delete trusts the poll": Mutant(
-        "gresgate.reconcilers.jobs.orphans:Orphans._evict",
-        "await self._slurm.board.read(job_id, user)",
+        "gresgate.reconcilers.slurm.orphans:Orphans._evict",
+        "await self._slurm.jobs.read(job_id, user)",
         "self._last_view(pod)",
         39,
     ),
     "a job is known by its id alone": Mutant(
-        "gresgate.core.jobs:Job.belongs_to", "return bool(", "return True or bool(", 16
+        "gresgate.core.slurm.jobs:Job.belongs_to", "return bool(", "return True or bool(", 16
     ),
     "a job's installation is not checked": Mutant(
-        "gresgate.core.jobs:Job.made_by", "self.tag.installation == installation", "True", 0
+        "gresgate.core.slurm.jobs:Job.made_by", "self.tag.installation == installation", "True", 0
     ),
     "the restart count is not checked": Mutant(
-        "gresgate.core.orphans:why_orphaned", "view.restarts != pod.run.restarts", "False", 5
+        "gresgate.core.slurm.orphans:why_orphaned", "view.restarts != pod.run.restarts", "False", 5
     ),
     "unknown is taken for gone": Mutant("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()", 328),
     "a job label is written unconditionally": Mutant(
-        "gresgate.reconcilers.jobs.submitter:Submitter.seat",
-        "await self._cluster.pods.mark(pod,",
-        "await self._cluster.pods.mark(replace(pod, version=''),",
+        "gresgate.reconcilers.slurm.submitter:Submitter.seat",
+        "await self._cluster.pods.patch_metadata(pod,",
+        "await self._cluster.pods.patch_metadata(replace(pod, version=''),",
         39,
     ),
     "a job is cancelled when its pod starts terminating": Mutant(
-        "gresgate.core.orphans:holds_job_until", "if pod.finished:", "if pod.finished or pod.kill_time:", 1
+        "gresgate.core.slurm.orphans:holds_job_until", "if pod.finished:", "if pod.finished or pod.kill_time:", 1
     ),
 }
 

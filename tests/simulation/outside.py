@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from gresgate.core.jobs import Gone, Job, Phase, Tag
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation
-from gresgate.core.slurm_nodes import SlurmNode
+from gresgate.core.slurm.jobs import Gone, Job, Phase, Tag
+from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.lab.cloud.state import ZONE, GkeError
 from gresgate.lab.slurm.sim_cluster import Rejected, SimJob
 from gresgate.providers.api import Busy, CloudError, as_labels, tags_in

@@ -6,8 +6,8 @@ from itertools import combinations
 import msgspec
 
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.jobs import Tag
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.slurm.jobs import Tag
 from tests.simulation.clock import now
 
 BIND_IN_FLIGHT = 60  # a bind reads the job, and then its reply and its Binding may both stall

@@ -7,15 +7,15 @@ import msgspec
 
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.cluster.work import run_all
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node, NodeManifest
-from gresgate.core.pod import Pod
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node, NodeManifest
+from gresgate.core.objects.pod import Pod
 from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import KubeError
 from gresgate.reconcilers.leader import lead
+from gresgate.runtime.work import run_all
 from tests.simulation.api import Client
 from tests.simulation.clock import now
 from tests.simulation.outside import CloudClient, SlurmClient

@@ -3,9 +3,9 @@
 import asyncio
 
 from gresgate.core import names
-from gresgate.core.gres import Gres
-from gresgate.core.jobs import Tag
-from gresgate.core.pod import PodRef
+from gresgate.core.objects.gres import Gres
+from gresgate.core.objects.pod import PodRef
+from gresgate.core.slurm.jobs import Tag
 from gresgate.kube import paths
 from gresgate.lab.install import gpu_pool
 from gresgate.lab.plan import PlannedNode

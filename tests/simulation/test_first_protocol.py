@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gresgate.core import names
-from gresgate.core.gres import Gres
+from gresgate.core.objects.gres import Gres
 from gresgate.lab.plan import PlannedNode
 from gresgate.lab.slurm.sim_cluster import SimNode
 from gresgate.lab.user import container

@@ -12,8 +12,8 @@ import msgspec
 
 from gresgate.config import Settings
 from gresgate.core import names
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.manifest import PodManifest
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.kube import paths
 from gresgate.kube.errors import NotFound
 from gresgate.lab.api import pod_path, pods_path

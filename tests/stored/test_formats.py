@@ -9,14 +9,14 @@ import yaml
 
 from gresgate.agent.holdings import Holdings
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.jobs import Job, Tag
-from gresgate.core.manifest import PodManifest
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
-from gresgate.core.pools.naming import pool_name
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.shapes import has_drifted
+from gresgate.core.pools.workloads import pool_name
+from gresgate.core.slurm.jobs import Job, Tag
 from gresgate.kube import paths
 from gresgate.lab.plan import Shape
 from tests.support.labs import running_lab

@@ -3,11 +3,11 @@
 import msgspec
 
 from gresgate.core import names
-from gresgate.core.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod
-from gresgate.core.records import Metadata
+from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Metadata
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.lab.played.host import RUNTIME
 from gresgate.lab.played.models import MODELS

@@ -17,7 +17,7 @@ from gresgate.agent.carver import Carver
 from gresgate.agent.endpoints import listening
 from gresgate.agent.holdings import claim_of
 from gresgate.agent.whole_gpus import why_mig_must_wait
-from gresgate.core.gpu_node import GpuNodeSpec, Place
+from gresgate.core.mig.gpu_node import GpuNodeSpec, Place
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.lab.played import host as played

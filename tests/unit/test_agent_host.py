@@ -8,7 +8,7 @@ import yaml
 
 from gresgate.agent.carver import Carver
 from gresgate.agent.holdings import claim_of
-from gresgate.core.gpu_node import GpuNodeSpec, Place
+from gresgate.core.mig.gpu_node import GpuNodeSpec, Place
 from gresgate.lab.played import host as played
 from gresgate.nvml.driver import Nvml
 from tests.support.fake_nvml import fake_nvml

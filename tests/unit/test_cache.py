@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gresgate.cluster.cache import Cache
-from gresgate.core.records import Resource
+from gresgate.core.objects.records import Resource
 from gresgate.kube.client import Event, ListMetadata, Page
 from gresgate.kube.errors import Expired, KubeError, Throttled
 from tests.simulation.clock import run_in_virtual_time

@@ -9,7 +9,7 @@ import yaml
 
 from gresgate.config import Settings, SlurmSettings, load_settings
 from gresgate.core.errors import Invalid
-from gresgate.core.tenants import Tenant
+from gresgate.core.slurm.tenants import Tenant
 from gresgate.slurm.api import SlurmError
 from gresgate.slurm.tokens import current_token
 from tests.support.settings import fields_of

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
-from gresgate.console.doctor import nodes
-from gresgate.core.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node
-from gresgate.core.records import Metadata
+from gresgate.commands.doctor import nodes
+from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.records import Metadata
 from tests.simulation.api import Api, Client
 
 NODE = Node("gpu-1", boot_id="second", runtime="containerd://1.7.24")

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from gresgate.config import Settings, load_settings
 from gresgate.core import durations, names
 from gresgate.core.errors import Invalid
-from gresgate.core.gres import parse_gres
-from gresgate.core.job_settings import READERS, read_settings
-from gresgate.core.jobs import Tag
+from gresgate.core.objects.gres import parse_gres
+from gresgate.core.objects.profiles import parse_profile
+from gresgate.core.objects.quantities import count
 from gresgate.core.pools.tpus import tpu_slice
-from gresgate.core.profiles import parse_profile
-from gresgate.core.quantities import count
+from gresgate.core.slurm.job_settings import READERS, read_settings
+from gresgate.core.slurm.jobs import Tag
 from gresgate.slurm import hosts
 from gresgate.slurm.api import SlurmError
 from gresgate.web import MAX_DEPTH, is_too_deep

@@ -9,15 +9,15 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from gresgate.core.exit_codes import exit_code_of, ran_to_its_end
-from gresgate.core.jobs import Job, Tag
-from gresgate.core.ownership import Ownership
-from gresgate.core.pod import Pod, PodRef, Ticket
+from gresgate.core.objects.pod import JobMembership, Pod, PodRef
+from gresgate.core.slurm.exit_codes import exit_code_of, ran_to_its_end
+from gresgate.core.slurm.jobs import Job, Tag
+from gresgate.core.slurm.ownership import Ownership
 from gresgate.lab.processes import wait_for
 from gresgate.slurm import placeholder
 
 REF = PodRef("team", "pod", "uid")
-POD = Pod(REF, job=7, ticket=Ticket("uid", "alice"), finished=True)
+POD = Pod(REF, job=7, ticket=JobMembership("uid", "alice"), finished=True)
 JOB = Job(7, ("RUNNING",), "alice", Tag("prod", REF), uid=1000)
 
 

@@ -16,10 +16,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gresgate.cluster.lease import Lease
 from gresgate.core.errors import Invalid
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Throttled
+from gresgate.runtime.lease import Lease
 
 
 def kubeconfig(folder, cluster, user):

@@ -12,9 +12,9 @@ from prometheus_client import REGISTRY
 from gresgate import metrics
 from gresgate.agent.metrics import SliceOwners
 from gresgate.core import names
-from gresgate.core.advice import ADVICE
-from gresgate.core.job_settings import READERS
 from gresgate.core.reasons import Reason
+from gresgate.core.report.advice import ADVICE
+from gresgate.core.slurm.job_settings import READERS
 from gresgate.lab import debian
 from gresgate.lab.cache import cached
 from gresgate.lab.processes import output_of

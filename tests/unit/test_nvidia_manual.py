@@ -8,10 +8,10 @@ from prometheus_client import generate_latest
 
 from gresgate.agent.carver import Carver
 from gresgate.agent.metrics import SliceOwners
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec, Place
-from gresgate.core.profiles import parse_profile, usual_spelling
-from gresgate.core.records import Metadata
-from gresgate.core.rivals import RIVALS
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, Place
+from gresgate.core.mig.rivals import RIVALS
+from gresgate.core.objects.profiles import parse_profile, usual_spelling
+from gresgate.core.objects.records import Metadata
 from gresgate.lab.install import render
 from gresgate.lab.played import host as played
 from gresgate.lab.played.models import MODELS

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from gresgate.core.jobs import Gone, Job, Tag, Unknown
-from gresgate.core.orphans import brake_engages, grace_within, why_orphaned
-from gresgate.core.pod import Pod, PodRef, Run, Ticket
+from gresgate.core.objects.pod import JobMembership, Pod, PodRef, Run
+from gresgate.core.slurm.jobs import Gone, Job, Tag, Unknown
+from gresgate.core.slurm.orphans import brake_engages, grace_within, why_orphaned
 
 REF = PodRef("team", "pod", "uid")
-BOUND = Pod(REF, needs_job=True, node="n1", job=7, ticket=Ticket("uid", "alice"), run=Run(7, 0, "n1"))
+BOUND = Pod(REF, needs_job=True, node="n1", job=7, ticket=JobMembership("uid", "alice"), run=Run(7, 0, "n1"))
 RUNNING = Job(7, ("RUNNING",), "alice", Tag("prod", REF), ("n1",))
 ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE")
 VIEWS = [

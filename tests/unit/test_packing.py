@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gresgate.core.geometry import layout_of
-from gresgate.core.gpu_node import Place
-from gresgate.core.packing import pack
-from gresgate.core.profiles import parse_profile
+from gresgate.core.mig.geometry import layout_of
+from gresgate.core.mig.gpu_node import Place
+from gresgate.core.mig.packing import pack
+from gresgate.core.objects.profiles import parse_profile
 from gresgate.core.scheduling.search import Search
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS

@@ -7,18 +7,18 @@ import pytest
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.gpu_pool import GpuPool, GpuPoolSpec
-from gresgate.core.manifest import PodManifest
-from gresgate.core.pod import Pod
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Metadata, OwnerReference
 from gresgate.core.pools.claim import ClaimSpec, ClaimStatus, NodePoolClaim, Phase
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation, PoolTags
+from gresgate.core.pools.gpu_pool import GpuPool, GpuPoolSpec
 from gresgate.core.pools.lifecycle import Action, Facts, Owner, next_step
-from gresgate.core.pools.naming import Tenancy, pool_name, tenancy_of
 from gresgate.core.pools.provision import Machine, NodeTaint, Provision
 from gresgate.core.pools.shapes import PoolShape, has_drifted
 from gresgate.core.pools.timing import PoolTiming
+from gresgate.core.pools.workloads import PoolWorkload, pool_name, workload_of
 from gresgate.core.reasons import Reason
-from gresgate.core.records import Metadata, OwnerReference
 from gresgate.core.scheduling.dedicated_pools import order_for
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
@@ -46,7 +46,7 @@ def ordered(spec, machine):
     cluster.gpu_pools["tpus"] = GpuPool(
         Metadata("tpus"), GpuPoolSpec(provision=Provision("GKE", ("team",), (machine,), 1000))
     )
-    return order_for(pod_of(spec), Tenancy("", None, 1), cluster, Machines(cluster))
+    return order_for(pod_of(spec), PoolWorkload("", None, 1), cluster, Machines(cluster))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_order_secure_boot_a_fallback_and_another_version_are_no_drift():
 def pool_for(root_uid, job_name, job_uid):
     links = [OwnerReference("v1", "JobSet", "set", root_uid), OwnerReference("batch/v1", "Job", job_name, job_uid)]
     owners = [{"kind": "JobSet"}, {"kind": "Job", "spec": {"parallelism": 2}}]
-    return tenancy_of(pod_of(tpu_pod("2x4")), links, owners, None, "prod").pool
+    return workload_of(pod_of(tpu_pod("2x4")), links, owners, None, "prod").pool
 
 
 def test_a_restart_keeps_each_jobs_pool_and_two_workloads_never_share_one():

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from gresgate.agent.carver import Carver
 from gresgate.agent.holdings import Claim
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec, Place
-from gresgate.core.records import Metadata
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, Place
+from gresgate.core.objects.records import Metadata
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.search import Search
 from gresgate.lab.played import host as played

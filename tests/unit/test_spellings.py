@@ -4,15 +4,15 @@ import msgspec
 import pytest
 
 from gresgate.core import durations
-from gresgate.core.demand import demand_of
 from gresgate.core.errors import Invalid
-from gresgate.core.geometry import offered
-from gresgate.core.gres import Gres, parse_gres
-from gresgate.core.job_settings import read_settings
-from gresgate.core.manifest import PodSpec
-from gresgate.core.node import Node
-from gresgate.core.profiles import same_profile
-from gresgate.core.slurm_nodes import NodeMap, SlurmNode
+from gresgate.core.mig.geometry import offered
+from gresgate.core.objects.demand import demand_of
+from gresgate.core.objects.gres import Gres, parse_gres
+from gresgate.core.objects.manifest import PodSpec
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.profiles import same_profile
+from gresgate.core.slurm.job_settings import read_settings
+from gresgate.core.slurm.nodes import NodeMap, SlurmNode
 from gresgate.lab.played.models import MODELS
 from gresgate.slurm.api import SlurmError
 from gresgate.slurm.hosts import expand

@@ -6,8 +6,8 @@ import httpx
 from fastapi import FastAPI
 
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.cluster.supervisor import Supervisor
-from gresgate.status.health import health_routes
+from gresgate.endpoints.health import health_routes
+from gresgate.runtime.supervisor import Supervisor
 from tests.simulation.api import Api, Client
 from tests.simulation.clock import run_in_virtual_time
 

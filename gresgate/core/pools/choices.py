@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.provision import Machine, NodeTaint, Provision
 from gresgate.core.pools.shapes import Devices, PoolShape
 from gresgate.core.pools.tpus import tpu_slice

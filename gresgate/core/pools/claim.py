@@ -5,9 +5,9 @@ from enum import StrEnum
 from msgspec import field
 
 from gresgate.core import names
+from gresgate.core.objects.records import OwnerReference, Record, Resource
 from gresgate.core.pools.provision import ProviderName
 from gresgate.core.pools.shapes import PoolShape
-from gresgate.core.records import OwnerReference, Record, Resource
 
 
 class ClaimSpec(Record, frozen=True):

@@ -1,7 +1,7 @@
 """A node of a pool that does not exist yet, as its provider would label and taint it."""
 
 from gresgate.core import names
-from gresgate.core.node import Node, Taint
+from gresgate.core.objects.node import Node, Taint
 from gresgate.core.pools.provision import ProviderName
 from gresgate.core.pools.shapes import PoolShape
 

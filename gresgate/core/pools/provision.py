@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from gresgate.core.records import Record
+from gresgate.core.objects.records import Record
 
 ProviderName = Literal["GKE", "ClusterAPI", "None"]
 Count = Annotated[int, Meta(ge=0)]

@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from gresgate.core.objects.records import Record
 from gresgate.core.pools.provision import NodeTaint
-from gresgate.core.records import Record
 
 Devices = Literal["TPU", "GPU", "MIG"]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 
-from gresgate.core.geometry import Layout
+from gresgate.core.mig.geometry import Layout
 
 
 def free_slices(layouts: Counter[Layout]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.dedicated_pools import plan_dedicated_pool
 from gresgate.core.scheduling.inventory import Inventory, Placement

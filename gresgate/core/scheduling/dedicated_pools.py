@@ -8,18 +8,19 @@ from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.gpu_pool import GpuPool, oldest_first
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Metadata
+from gresgate.core.objects.selectors import Toleration
 from gresgate.core.pools.choices import atomic_shapes
 from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim, Phase
+from gresgate.core.pools.gpu_pool import GpuPool, oldest_first
 from gresgate.core.pools.limits import why_not_more
-from gresgate.core.pools.naming import Tenancy
 from gresgate.core.pools.progress import progress_of
 from gresgate.core.pools.prospects import prospect
 from gresgate.core.pools.provision import Provision
 from gresgate.core.pools.shapes import PoolShape, has_drifted
+from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.core.records import Metadata
 from gresgate.core.scheduling.filter import Cause
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
@@ -28,7 +29,6 @@ from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.prefilter import context_of
 from gresgate.core.scheduling.queue import Queue
 from gresgate.core.scheduling.search import Search
-from gresgate.core.selectors import Toleration
 
 
 class Order(NamedTuple):
@@ -68,7 +68,7 @@ def plan_dedicated_pool(
             plan.wait.append(Wait([pod], refusal or admission))
 
 
-def order_for(pod: Pod, workload: Tenancy, cluster: Inventory, machines: Machines) -> Order | Verdict:
+def order_for(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: Machines) -> Order | Verdict:
     """Returns the pool to ask for, from the oldest GpuPool that has a machine on which the pod would run."""
     context = context_of(pod, cluster)
     if context.volume_problem:

@@ -13,8 +13,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gresgate.core import names
-from gresgate.core.geometry import offered
-from gresgate.core.pod import Pod
+from gresgate.core.mig.geometry import offered
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
 from gresgate.core.scheduling.prefilter import Context, Domains
@@ -100,7 +100,8 @@ def matches_selectors(pod: Pod, node: NodeInfo, context: Context) -> str:
     if pod.rules.allow_once_healthy(node.node):
         return ""
     if pod.rules.select(node.node):
-        return f"it has the taint {next(t.key for t in pod.rules.untolerated(node.node) if not t.passing)}"
+        key = next(taint.key for taint in pod.rules.untolerated(node.node) if not taint.passing)
+        return f"it has the taint {key}, which is not among the pod's tolerations"
     lacking = [f"{key}={value}" for key, value in pod.rules.selector if node.node.labels.get(key) != value]
     return f"it lacks {', '.join(lacking)}" if lacking else "it does not match the pod's node affinity"
 

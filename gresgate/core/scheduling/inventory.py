@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import NamedTuple
 
-from gresgate.core.gpu_node import GpuNode, Place
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.node import Node
-from gresgate.core.packing import Cost
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode, Place
+from gresgate.core.mig.packing import Cost
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.volumes import Storage
 from gresgate.core.pools.claim import NodePoolClaim
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.scheduling.layout_index import LayoutIndex
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.refusal import Refusal
 from gresgate.core.scheduling.topology import Placed, Topology
-from gresgate.core.volumes import Storage
 
 
 class Placement(NamedTuple):

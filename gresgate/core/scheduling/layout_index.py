@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Set
 from operator import attrgetter
 
-from gresgate.core.geometry import Layout
-from gresgate.core.packing import cost_on
+from gresgate.core.mig.geometry import Layout
+from gresgate.core.mig.packing import cost_on
 
 _Ranking = list[list[list[str]]]  # cheapest first: for each cost, the nodes of each layout that has it
 

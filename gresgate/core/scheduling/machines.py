@@ -5,13 +5,13 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState, Model
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.node import Node
+from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState, Model
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.records import Metadata
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.prospects import prospect
 from gresgate.core.pools.provision import MachineSize, ProviderName
 from gresgate.core.pools.shapes import PoolShape
-from gresgate.core.records import Metadata
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
 
@@ -59,7 +59,7 @@ def is_template(node: str) -> bool:
 
 def learned_by(pool: GpuPool, cluster: Inventory) -> Learned:
     """Returns the geometry and the size of each kind of machine: what the pool's nodes report, or once did."""
-    models, sizes = (dict(pool.status.machines), dict(pool.status.sizes)) if pool.status else ({}, {})
+    models, sizes = (dict(pool.status.machines), dict(pool.status.sizes or {})) if pool.status else ({}, {})
     for name, claim in sorted(cluster.pool_claims.items()) if pool.spec.provision else ():
         if claim.spec.gpu_pool == pool.key and claim.status.launched and name in cluster.nodes_of_pool:
             node, machine = cluster.nodes[min(cluster.nodes_of_pool[name])], claim.status.launched.machine

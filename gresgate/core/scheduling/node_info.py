@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from gresgate.core.geometry import Layout, layout_of
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec, GpuState, Place, Reservation
-from gresgate.core.node import Node
-from gresgate.core.packing import Packing, can_pack, pack
-from gresgate.core.pod import Pod
-from gresgate.core.records import Metadata
+from gresgate.core.mig.geometry import Layout, layout_of
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuState, Place, Reservation
+from gresgate.core.mig.packing import Packing, can_pack, pack
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Metadata
 
 _PACKINGS_KEPT = 32
 _IN_NO_POOL = GpuNode(Metadata(), GpuNodeSpec(in_slurm=False))

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gresgate.core.gpu_node import Reservation
-from gresgate.core.node import Taint
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import Reservation
+from gresgate.core.objects.node import Taint
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim
 from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling.inventory import Placement

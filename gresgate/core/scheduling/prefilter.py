@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gresgate.core.constraints import Spread
-from gresgate.core.pod import Pod
+from gresgate.core.objects.constraints import Spread
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.volumes import Volume
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.refusal import Refusal
 from gresgate.core.scheduling.topology import SpreadQuery, Topology
-from gresgate.core.volumes import Volume
 
 Domains = dict[str, set[str]]  # the values of each topology key
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from gresgate.core.pod import Pod
-from gresgate.core.pools.naming import Tenancy
+from gresgate.core.objects.pod import Pod
+from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling.search import NoFit
 
@@ -31,7 +31,7 @@ class PoolPods:
 
     pods: dict[str, Pod] = field(default_factory=dict)
     described_by: str = ""  # the pod whose owners gave `workload`
-    workload: Tenancy | Verdict | None = None
+    workload: PoolWorkload | Verdict | None = None
 
 
 class Queue:

@@ -8,9 +8,9 @@ left, with twice as much patience as that took, so a large pod still gets its tu
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from gresgate.core.gpu_node import Reservation
-from gresgate.core.packing import pack
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import Reservation
+from gresgate.core.mig.packing import pack
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.filter import Cause, is_not_reserved
 from gresgate.core.scheduling.inventory import Inventory

@@ -5,8 +5,8 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from gresgate.core.packing import hardest_first
-from gresgate.core.pod import Pod
+from gresgate.core.mig.packing import hardest_first
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling import filter as rules
 from gresgate.core.scheduling.filter import Obstacle, why_not

@@ -7,17 +7,17 @@ from itertools import count
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.gpu_pool import GpuPool, oldest_first
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import OwnerReference
 from gresgate.core.pools.choices import shared_shapes
 from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim
+from gresgate.core.pools.gpu_pool import GpuPool, oldest_first
 from gresgate.core.pools.limits import why_not_more
-from gresgate.core.pools.naming import pool_name
 from gresgate.core.pools.progress import progress_of
 from gresgate.core.pools.provision import ProviderName, Provision
 from gresgate.core.pools.shapes import PoolShape
+from gresgate.core.pools.workloads import pool_name
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.core.records import OwnerReference
 from gresgate.core.scheduling.filter import has_a_usable_gpu
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines, is_template

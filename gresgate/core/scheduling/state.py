@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from gresgate.core.constraints import AntiAffinity
-from gresgate.core.pod import Pod
-from gresgate.core.pools.naming import Tenancy
+from gresgate.core.objects.constraints import AntiAffinity
+from gresgate.core.objects.pod import Pod
+from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.cycle import plan
 from gresgate.core.scheduling.inventory import Inventory
@@ -85,7 +85,7 @@ class State:
             self.queue.checked[pod_uid] = pod, verdict
         return pod_uid in self.queue.checked
 
-    def describe(self, pod: Pod, workload: Tenancy | Verdict) -> None:
+    def describe(self, pod: Pod, workload: PoolWorkload | Verdict) -> None:
         """Takes in what the owners of a dedicated pool's largest pod say of their workload."""
         if gang := self.queue.dedicated.get(pod.pool):
             gang.described_by, gang.workload = pod.key, workload

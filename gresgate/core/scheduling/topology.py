@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from gresgate.core.constraints import AntiAffinity, PodSelector, Spread
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod
-from gresgate.core.selectors import NodeRules
+from gresgate.core.objects.constraints import AntiAffinity, PodSelector, Spread
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.selectors import NodeRules
 
 _Query = TypeVar("_Query", bound=Hashable)
 _Item = TypeVar("_Item")

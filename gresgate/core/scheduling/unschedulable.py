@@ -1,6 +1,6 @@
 """Deals with admitted pods that kube-scheduler refuses, so that they hold no room and no job for long."""
 
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Plan
 from gresgate.core.scheduling.policy import Policy

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Literal, Self
 
-from gresgate.core.profiles import parse_profile
+from gresgate.core.objects.profiles import parse_profile
 from gresgate.lab.errors import LabError
 from gresgate.lab.played.models import MODELS
 

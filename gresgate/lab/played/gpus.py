@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gresgate.core.gpu_node import Model, Place
+from gresgate.core.mig.gpu_node import Model, Place
 from gresgate.lab.played.models import Emulated
 from gresgate.nvml.api import Card, Device, HardwareError, Instance, Mode
 

@@ -13,7 +13,7 @@ import grpc
 from gresgate.agent import protocol
 from gresgate.cluster.cache import Cache
 from gresgate.core import names
-from gresgate.core.node import Node, NodeManifest
+from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import Conflict, Denied, KubeError, NotFound

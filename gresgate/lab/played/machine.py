@@ -11,7 +11,7 @@ from gresgate.agent.main import run_agent
 from gresgate.agent.plugin import socket_in
 from gresgate.cluster.cache import Cache
 from gresgate.core import names
-from gresgate.core.gpu_node import Place
+from gresgate.core.mig.gpu_node import Place
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import Conflict, NotFound

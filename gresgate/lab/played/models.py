@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gresgate.core.gpu_node import Model, Profile
+from gresgate.core.mig.gpu_node import Model, Profile
 
 
 class Emulated(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gresgate.core.manifest import PodManifest
-from gresgate.core.selectors import NodeRules
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.selectors import NodeRules
 from gresgate.kube.client import Json
 
 PREFIX = "lab.gresgate.io/"

@@ -4,7 +4,7 @@ import time
 
 import jwt
 
-from gresgate.core.gres import Gres
+from gresgate.core.objects.gres import Gres
 from gresgate.lab.plan import SLURM_USER, STATIC_PROFILE, STATIC_SLICES, Plan, PlannedNode, Shape
 from gresgate.lab.played.models import MODELS
 

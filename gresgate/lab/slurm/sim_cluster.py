@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gresgate.core.gres import Gres
+from gresgate.core.objects.gres import Gres
 from gresgate.lab.plan import KILL_WAIT_SECONDS
 from gresgate.lab.slurm.inventory import CPUS, MEBIBYTES, PARTITIONS
 from gresgate.slurm.placeholder import exit_signals

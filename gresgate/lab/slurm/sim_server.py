@@ -9,7 +9,7 @@ from typing import Any
 import jwt
 from aiohttp import web
 
-from gresgate.core.gres import parse_gres
+from gresgate.core.objects.gres import parse_gres
 from gresgate.kube.client import Json
 from gresgate.lab.plan import SLURM_USER, Plan
 from gresgate.lab.slurm.inventory import PARTITIONS, gres_of

@@ -1,7 +1,7 @@
 """The ResourceClaim that makes the kubelet wait for the agent. It is allocated from the start, and names no slice."""
 
 from gresgate.core import names
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Conflict, Denied

@@ -11,18 +11,18 @@ import logging
 from gresgate import metrics
 from gresgate.cluster.feeding import feeding
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.listeners import Listeners
-from gresgate.cluster.work import Work, run_all
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
-from gresgate.core.pools.naming import Tenancy
+from gresgate.core.pools.gpu_pool import GpuPool
+from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling.plan import NodeRequest, Plan
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.state import State
 from gresgate.reconcilers.gate.pod_writer import PodWriter
+from gresgate.runtime.listeners import Listeners
+from gresgate.runtime.work import Work, run_all
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Gate:
         if self._state.report(pod.key, verdict):
             self._cycles.add(None)
 
-    def describe(self, pod: Pod, workload: Tenancy | Verdict) -> None:
+    def describe(self, pod: Pod, workload: PoolWorkload | Verdict) -> None:
         """Says what the owners of a dedicated pool's largest pod ask for."""
         self._state.describe(pod, workload)
         self._cycles.add(None)
@@ -60,7 +60,7 @@ class Gate:
         async with (
             feeding(self._snapshot, self.inventory, self._on_pod, self._on_change),
             self._snapshot.gpu_nodes.watching(self._on_record),
-            self._snapshot.claims.watching(self._on_claim),
+            self._snapshot.pool_claims.watching(self._on_claim),
             self._snapshot.pools.watching(self._on_gpu_pool),
             self._snapshot.volume_claims.watching(lambda *_: self._state.reconsider_pools(with_volumes=True)),
         ):
@@ -98,7 +98,7 @@ class Gate:
             log.error("cannot judge pod %s", pod.ref, exc_info=error)
         if plan.reserve.drains != before.reserve.drains or not before.reserve.version:
             self._reservations.add_all({*plan.reserve.drains, *before.reserve.drains, *self.inventory.reserved})
-        self.planned.tell()
+        self.planned.notify()
         await self._provision(plan)
         await asyncio.sleep(took)  # which leaves requests at least half of the time, and makes a burst share a cycle
         if plan.again_at is None:
@@ -118,9 +118,9 @@ class Gate:
 
     async def _request_nodes(self, request: NodeRequest) -> None:
         if request.stored:
-            await self._cluster.claims.want(request.stored, request.spec)
+            await self._cluster.pool_claims.want(request.stored, request.spec)
         else:
-            await self._cluster.claims.open(request.name, request.spec)
+            await self._cluster.pool_claims.open(request.name, request.spec)
 
     async def _store_reservation(self, name: str) -> None:
         """Reservations are stored, so that the extender on any replica respects them too."""

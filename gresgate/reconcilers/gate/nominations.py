@@ -7,7 +7,7 @@ The scheduler writes and clears `nominatedNodeName` too, so a nomination is repe
 from dataclasses import dataclass
 
 from gresgate.cluster.handles import Cluster
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Admission
 from gresgate.core.scheduling.refusal import REFUSAL

@@ -6,8 +6,7 @@ The writes for one pod are made in order, and those for different pods side by s
 from collections.abc import Callable, Iterable
 
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
-from gresgate.core.pod import Pod
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.plan import Admission
 from gresgate.core.scheduling.policy import Policy
@@ -15,6 +14,7 @@ from gresgate.core.scheduling.state import State
 from gresgate.kube.errors import BadRequest, Conflict, Denied, KubeError, NotFound, NotServed
 from gresgate.reconcilers.gate.claims import create_claim
 from gresgate.reconcilers.gate.nominations import Nominations
+from gresgate.runtime.work import Work
 
 _SET_ASIDE_SECONDS = 10
 
@@ -51,11 +51,11 @@ class PodWriter:
             return None
         outcome = self._state.outcome_for(pod_uid)
         if pod.node:
-            await self._cluster.pods.show(pod, Verdict(Reason.ADMITTED, f"The pod is bound to {pod.node}"))
+            await self._cluster.pods.set_condition(pod, Verdict(Reason.ADMITTED, f"The pod is bound to {pod.node}"))
         elif isinstance(outcome, Admission):
             return await self._admit(pod, outcome)
         elif outcome and not _may_be_binding(pod):
-            pod = await self._cluster.pods.show(pod, outcome)
+            pod = await self._cluster.pods.set_condition(pod, outcome)
         return self._end_sitting_out(pod) if pod_uid in self._set_aside_until else await self._nominations.nudge(pod)
 
     async def _admit(self, pod: Pod, admission: Admission) -> float | None:
@@ -83,7 +83,7 @@ class PodWriter:
         if pod.gated and admission.steering and not pod.steered:
             pod = await pods.steer(pod, *admission.steering)
         # The condition goes first: written after the release, it would defeat the Binding.
-        pod = await pods.show(pod, admission.verdict)
+        pod = await pods.set_condition(pod, admission.verdict)
         if pod.gated:
             await pods.ungate(pod)
         return pod

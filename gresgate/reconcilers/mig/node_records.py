@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.slurm_map import SlurmMap
-from gresgate.cluster.work import Work
-from gresgate.core.gpu_node import GpuNode, GpuNodeSpec
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.kube import paths
 from gresgate.kube.client import Json
+from gresgate.runtime.work import Work
 
 
 class NodeRecords:
@@ -31,7 +31,7 @@ class NodeRecords:
             await watches.enter_async_context(snapshot.nodes.watching(self._on_one))
             await watches.enter_async_context(snapshot.gpu_nodes.watching(self._on_one))
             await watches.enter_async_context(snapshot.pools.watching(self._on_pool))
-            await watches.enter_async_context(snapshot.claims.watching(self._on_claim))
+            await watches.enter_async_context(snapshot.pool_claims.watching(self._on_claim))
             await watches.enter_async_context(snapshot.boards.watching(self._on_all))
             await watches.enter_async_context(snapshot.pods.watching(self._on_pod))
             await self._work.run()
@@ -57,7 +57,7 @@ class NodeRecords:
         snapshot, ledger = self._cluster.snapshot, self._cluster.ledger
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
         pool = next(iter(snapshot.pools_of(node)), None) if node else None
-        claim = snapshot.claims.get(node.provisioned) if node else None
+        claim = snapshot.pool_claims.get(node.provisioned) if node else None
         # The swap that stops the carving also defeats a bind that has yet to allot, before the node is deleted.
         carve = pool is not None and pool.spec.mig == "Dynamic" and not (claim and claim.retiring)
         wanted = GpuNodeSpec(pool.key, carve, self._in_slurm(name, record)) if pool else GpuNodeSpec()

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
+from gresgate.runtime.work import Work
 
 # A kubelet that failed to prepare a claim tries again after a minute or more, but at once when the pod changes.
 _NUDGE_PAUSES = (1, 2, 4, 8, 16, 32)
@@ -50,7 +50,7 @@ class SliceUsers:
         if pod and fault and fault.fatal:
             await self._cluster.pods.evict(pod, Verdict(Reason.SLICE_LOST, fault.message), max(pod.grace, 1))
         elif pod and fault and self._told.get(pod_uid) != fault.message:
-            await self._cluster.pods.tell(pod, Verdict(Reason.SLICE_DELAYED, fault.message))
+            await self._cluster.pods.record_event(pod, Verdict(Reason.SLICE_DELAYED, fault.message))
             self._told[pod_uid] = fault.message
         if not fault:
             self._told.pop(pod_uid, None)

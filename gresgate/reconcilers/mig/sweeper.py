@@ -5,9 +5,9 @@ still unbound is changed first, which defeats a Binding in flight.
 """
 
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.pod import Pod, PodRef
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.pod import Pod, PodRef
+from gresgate.runtime.work import Work
 
 _BIND_SECONDS = 15  # longer than the scheduler waits for a bind
 

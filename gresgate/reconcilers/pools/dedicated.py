@@ -1,19 +1,19 @@
 """Finds out which pods share a dedicated pool, and how many they will be.
 
 Watches: the pods that need a pool. Their owners are not watched, but read again now and then.
-Decides: `core.pools.naming`.
+Decides: `core.pools.workloads`.
 Writes: the label with the pool's name. What the owners ask for goes to the gate, which decides about the pool.
 """
 
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.owners import Owners
-from gresgate.cluster.work import Work, run_all
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.pod import Pod
-from gresgate.core.pools.naming import Tenancy, tenancy_of
+from gresgate.core.objects.pod import Pod
+from gresgate.core.pools.workloads import PoolWorkload, workload_of
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.reconcilers.gate.gate import Gate
+from gresgate.reconcilers.gate import Gate
+from gresgate.runtime.work import Work, run_all
 
 _REREAD_SECONDS = 30
 
@@ -46,7 +46,7 @@ class DedicatedPools:
         if isinstance(tenancy, Verdict):
             self._gate.report(pod, tenancy)
             return _REREAD_SECONDS
-        await self._cluster.pods.mark(pod, {names.POOL: tenancy.pool})
+        await self._cluster.pods.patch_metadata(pod, {names.POOL: tenancy.pool})
         return None
 
     async def _describe(self, name: str) -> float | None:
@@ -56,11 +56,11 @@ class DedicatedPools:
         self._gate.describe(largest, await self._tenancy(largest))
         return _REREAD_SECONDS
 
-    async def _tenancy(self, pod: Pod) -> Tenancy | Verdict:
+    async def _tenancy(self, pod: Pod) -> PoolWorkload | Verdict:
         lineage = await self._owners.of(pod)
         if lineage.orphaned:
             return Verdict(Reason.POOL_NOT_ALLOWED, "No pool is made for the pod, for its owner is being deleted")
         try:
-            return tenancy_of(pod, lineage.links, lineage.owners, lineage.pod_group, self._installation)
+            return workload_of(pod, lineage.links, lineage.owners, lineage.pod_group, self._installation)
         except Invalid as error:
             return Verdict(Reason.POOL_NOT_ALLOWED, f"No pool can be made for the pod: {error}")

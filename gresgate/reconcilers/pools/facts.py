@@ -6,15 +6,15 @@ from gresgate.cluster.handles import Cluster
 from gresgate.cluster.owners import Owners
 from gresgate.config import Settings
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode, GpuState
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.manifest import PodManifest
-from gresgate.core.node import Node, NodeManifest
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode, GpuState
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node import Node, NodeManifest
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim, Phase
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.lifecycle import Facts, Owner
-from gresgate.core.pools.naming import has_finished
 from gresgate.core.pools.shapes import PoolShape
+from gresgate.core.pools.workloads import has_finished
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.kube.errors import Denied, NotServed
@@ -69,7 +69,7 @@ class PoolFacts:
         return _with_nodes(facts, nodes, records)
 
     def may_delete(self) -> bool:
-        deleting = sum(other.status.phase is Phase.DELETING for other in self._snapshot.claims)
+        deleting = sum(other.status.phase is Phase.DELETING for other in self._snapshot.pool_claims)
         return deleting < self._settings.pools.deletions_at_once
 
     async def _owner(self, claim: NodePoolClaim) -> Owner:

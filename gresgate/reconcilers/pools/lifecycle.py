@@ -7,23 +7,23 @@ from msgspec.structs import replace
 
 from gresgate import metrics
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
 from gresgate.config import Settings
 from gresgate.core import names
-from gresgate.core.gpu_node import GpuNode
-from gresgate.core.gpu_pool import GpuPool
-from gresgate.core.node import Node
-from gresgate.core.pod import Pod
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim, Phase
 from gresgate.core.pools.cloud import PoolTags
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.lifecycle import Action, Facts, after_refusal, next_step
 from gresgate.core.pools.provision import ProviderName
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.providers.api import Busy, CloudError, Provider, Rejected
-from gresgate.reconcilers.gate.gate import Gate
+from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.pools.facts import PoolFacts
+from gresgate.runtime.work import Work
 
 
 class PoolLifecycle:
@@ -42,12 +42,12 @@ class PoolLifecycle:
     async def run(self) -> None:
         async with (
             self._gate.planned.adding(self._on_plan),
-            self._snapshot.claims.watching(lambda claim, *_: self._work.add(claim.key)),
+            self._snapshot.pool_claims.watching(lambda claim, *_: self._work.add(claim.key)),
             self._snapshot.pools.watching(self._on_gpu_pool),
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
             self._snapshot.pods.watching(self._on_pod),
-            self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.claims)),
+            self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.pool_claims)),
         ):
             await self._work.run()
 
@@ -55,11 +55,13 @@ class PoolLifecycle:
         before, after = self._awaited, self._gate.awaited
         if after is not None and after is not before:
             self._awaited = after
-            self._work.add_all((claim.key for claim in self._snapshot.claims) if before is None else before ^ after)
+            self._work.add_all(
+                (claim.key for claim in self._snapshot.pool_claims) if before is None else before ^ after
+            )
 
     def _on_gpu_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
         if not (old and new) or old.spec != pool.spec:
-            self._work.add_all(claim.key for claim in self._snapshot.claims if claim.spec.gpu_pool == pool.key)
+            self._work.add_all(claim.key for claim in self._snapshot.pool_claims if claim.spec.gpu_pool == pool.key)
 
     def _on_node(self, node: Node, *_: object) -> None:
         if node.provisioned:
@@ -77,7 +79,7 @@ class PoolLifecycle:
             self._work.add(pod.pool)
 
     async def _reconcile(self, name: str) -> float | None:
-        claim, awaited, timing = self._snapshot.claims.get(name), self._gate.awaited, self._settings.pools
+        claim, awaited, timing = self._snapshot.pool_claims.get(name), self._gate.awaited, self._settings.pools
         provider = self._providers.get(claim.spec.provider) if claim else None
         if claim is None or provider is None or (claim.shared and awaited is None):
             return None
@@ -88,16 +90,16 @@ class PoolLifecycle:
             raise
         if next_step(facts, timing).destroys:
             facts = await self._facts.confirmed(facts)
-        async with self._cluster.claims.counting:
+        async with self._cluster.pool_claims.counting:
             step = next_step(facts._replace(may_delete=self._facts.may_delete()), timing)
-            claim = await self._cluster.claims.report(claim, step.status)
+            claim = await self._cluster.pool_claims.report(claim, step.status)
         with suppress(Busy):
             await self._act(step.action, facts._replace(claim=claim), provider)
         settled = claim.status.phase is Phase.READY and claim.status.unneeded_since is None
         return timing.sweep_seconds if settled else timing.poll_seconds
 
     async def _act(self, action: Action, facts: Facts, provider: Provider) -> None:
-        claim, claims = facts.claim, self._cluster.claims
+        claim, claims = facts.claim, self._cluster.pool_claims
         match action:
             case Action.CREATE:
                 await self._create(claim, provider)
@@ -109,7 +111,7 @@ class PoolLifecycle:
                 metrics.POOL_DELETIONS.inc()
             case Action.CLOSE:
                 await claims.close(claim)
-                await claims.tell(
+                await claims.record_event(
                     claim, Verdict(Reason.POOL_DELETED, "The cloud has no such pool, and no pod needs it")
                 )
 
@@ -122,7 +124,7 @@ class PoolLifecycle:
             status = replace(status, operation=await provider.create(claim.key, status.launched, tags))
         except Rejected as error:
             status = after_refusal(status, str(error), self._snapshot.now())
-        await self._cluster.claims.report(claim, status)
+        await self._cluster.pool_claims.report(claim, status)
 
     async def _set_cordon(self, node: Node, wanted: bool) -> None:
         """Somebody else's cordon is neither taken over nor lifted."""
@@ -137,4 +139,4 @@ class PoolLifecycle:
     async def _say_that_the_cloud_fails(self, claim: NodePoolClaim, error: CloudError) -> None:
         if claim.status.phase is Phase.PENDING and claim.status.reason != Reason.POOL_FAILED:
             status = replace(claim.status, reason=Reason.POOL_FAILED, message=f"The cloud cannot be asked: {error}")
-            await self._cluster.claims.report(claim, status)
+            await self._cluster.pool_claims.report(claim, status)

@@ -4,16 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection
 
+from msgspec import UNSET
+
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
-from gresgate.core.geometry import Layout
-from gresgate.core.gpu_pool import GpuPool, GpuPoolStatus
-from gresgate.core.node import Node
+from gresgate.core.mig.geometry import Layout
+from gresgate.core.objects.node import Node
+from gresgate.core.pools.gpu_pool import GpuPool, GpuPoolStatus
 from gresgate.core.pools.limits import why_unusable
 from gresgate.core.pools.totals import free_slices, overlaps
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import learned_by
 from gresgate.kube import paths
+from gresgate.runtime.work import Work
 
 _PACE_SECONDS = 2
 
@@ -70,5 +72,5 @@ class PoolTotals:
             free=free,
             problem="; ".join(filter(None, problems)),
             machines=models,
-            sizes=sizes,
+            sizes=sizes or UNSET,
         )

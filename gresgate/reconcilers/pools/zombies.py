@@ -6,7 +6,6 @@ That is all that it does. The pool is then collected like any other, with the sa
 from collections.abc import Mapping
 
 from gresgate.cluster.handles import Cluster
-from gresgate.cluster.work import Work
 from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.pools.claim import ClaimSpec
@@ -14,6 +13,7 @@ from gresgate.core.pools.cloud import CloudState
 from gresgate.core.pools.provision import ProviderName
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.providers.api import Provider
+from gresgate.runtime.work import Work
 
 
 class Zombies:
@@ -28,12 +28,12 @@ class Zombies:
         await self._work.run()
 
     async def _sweep(self, provider: ProviderName) -> float:
-        claims = self._cluster.claims
+        claims = self._cluster.pool_claims
         for pool in await self._providers[provider].pools():
             ours = pool.tags.installation == self._settings.installation and pool.name.startswith(names.POOL_PREFIX)
-            if ours and pool.state is not CloudState.STOPPING and not self._cluster.snapshot.claims.get(pool.name):
+            if ours and pool.state is not CloudState.STOPPING and not self._cluster.snapshot.pool_claims.get(pool.name):
                 claim = await claims.open(pool.name, ClaimSpec(provider, pool.tags.gpu_pool))
-                await claims.tell(
+                await claims.record_event(
                     claim, Verdict(Reason.POOL_FOUND, "The cloud has this pool of ours, which had no claim")
                 )
         return self._settings.pools.sweep_seconds

@@ -1,0 +1,104 @@
+"""One burst of pods, timed from the first create until the last is bound, and what it costs."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gresgate.bench.fabric import for_each
+from gresgate.cluster.cache import Cache
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.objects.records import Resource
+from gresgate.kube import paths
+from gresgate.kube.client import Json, Kube
+from gresgate.lab.api import pods_path
+from gresgate.lab.errors import LabError
+from gresgate.lab.lab import Lab
+
+_WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
+
+
+class Burst(NamedTuple):
+    bound: int
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.bound / self.seconds
+
+
+async def burst(
+    kube: Kube, namespace: str, pods: Sequence[Json], longest: float, done: str = "spec.nodeName!="
+) -> Burst:
+    """A contender that is not through after `longest` seconds is rated by what it has done."""
+    bound, over = set(), asyncio.Event()
+    cache = Cache.of_all(kube, pods_path(namespace), Resource, {"fieldSelector": done})
+    wanted = {pod["metadata"]["name"] for pod in pods}
+
+    def on_pod(pod: Resource, *_: object) -> None:
+        bound.add(pod.key)
+        if bound >= wanted:
+            over.set()
+
+    async with cache.watching(on_pod):
+        watching = asyncio.create_task(cache.run())
+        await cache.synced.wait()
+        began = time.monotonic()
+        await for_each(pods, lambda pod: kube.send("POST", pods_path(namespace), pod))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(over.wait(), max(0, began + longest - time.monotonic()))
+        watching.cancel()
+    return Burst(len(bound & wanted), time.monotonic() - began)
+
+
+async def clear(kube: Kube, namespace: str) -> None:
+    """Returns when the control plane has finished cleaning up, so that this does not slow the next burst."""
+    claims = paths.namespaced("resource.k8s.io/v1", namespace, "resourceclaims")
+    pods = await kube.all(pods_path(namespace), Resource)
+    await for_each(
+        pods, lambda pod: kube.delete(paths.named(pods_path(namespace), pod.key), uid=pod.metadata.uid, grace=0)
+    )
+
+    async def no_claims() -> bool:
+        return not (await kube.get(claims, Json, limit="1"))["items"]
+
+    await until(no_claims, "the claims to go")
+
+
+async def empty_ledgers(kube: Kube) -> None:
+    used = [record.key for record in await kube.all(paths.GPU_NODES, GpuNode) if record.spec.allocations]
+    await for_each(
+        used, lambda name: kube.patch(paths.named(paths.GPU_NODES, name), {"spec": {"allocations": []}}, Resource)
+    )
+
+
+async def until(condition: Callable[[], Awaitable[bool]], what: str, seconds: float = 600, pause: float = 0.25) -> None:
+    deadline = time.monotonic() + seconds
+    while not await condition():
+        if time.monotonic() > deadline:
+            raise LabError(f"waited {seconds:g} s for {what}")
+        await asyncio.sleep(pause)
+
+
+def api_writes(lab: Lab) -> Counter[str]:
+    """By resource, as the API server has counted them. The scheduler's own events are in another group than ours."""
+    lines = (
+        line for line in lab.api.http.get("/metrics").text.splitlines() if line.startswith("apiserver_request_total")
+    )
+    writes: Counter[str] = Counter()
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            if sample.labels["verb"] in _WRITES and sample.labels["resource"] != "leases":
+                kind = "scheduler_events" if sample.labels["group"] == "events.k8s.io" else sample.labels["resource"]
+                writes[kind] += int(sample.value)
+    return writes
+
+
+def cpu_seconds(lab: Lab, name: str = "gresgate-0") -> float:
+    if (process := lab.processes.find(name)) is None:
+        raise LabError(f"{name} has died; see {lab.processes.logs}")
+    return float(sum(process.cpu_times()[:2]))

@@ -1,0 +1,182 @@
+"""gresgate in a large, full cluster, beside one of a tenth of the size. Both run at once, and take turns."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from gresgate.bench import fabric
+from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers, until
+from gresgate.bench.figures import Report, machine, ratio, spread
+from gresgate.bench.schedule import mix
+from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.reasons import Reason
+from gresgate.kube import paths
+from gresgate.kube.client import Json, Kube
+from gresgate.lab import startup
+from gresgate.lab.api import pods_path
+from gresgate.lab.lab import Lab
+from gresgate.lab.plan import Shape
+from gresgate.lab.processes import wait_for
+
+_WAITING_A_NODE, _LONGEST = 2, 120
+
+
+class _Site:
+    def __init__(self, lab: Lab, kube: Kube, nodes: int) -> None:
+        self.lab = lab
+        self._kube = kube
+        self._nodes = fabric.node_names(nodes)
+        self.waiting = _WAITING_A_NODE * nodes
+        self.cpu_a_pod: list[float] = []
+
+    async def build(self) -> None:
+        for process in ("player", "default-scheduler", "gresgate-0"):
+            self.lab.processes.stop(process)
+        await fabric.for_each(self._nodes, lambda name: fabric.add_node(self._kube, name))
+        self.start()
+
+    def start(self) -> float:
+        """Returns the seconds until it is ready, which is when its caches have synced."""
+        self.lab.stop("gresgate")
+        began = time.monotonic()
+        self.lab.start("gresgate")
+        return time.monotonic() - began
+
+    async def burst(self, pods: int) -> None:
+        wait_for(lambda: startup.admits_slices(self.lab), "the API server to call the webhook")
+        await self.until_idle()
+        before = cpu_seconds(self.lab)
+        bound = (await burst(self._kube, "mig", mix(pods), _LONGEST)).bound
+        self.cpu_a_pod.append(1000 * (cpu_seconds(self.lab) - before) / max(bound, 1))
+        await clear(self._kube, "mig")
+
+    async def fill(self) -> None:
+        """The controller manager goes, for it would make no difference but its load."""
+        for process in ("gresgate-0", "controller-manager"):
+            self.lab.processes.stop(process)
+        await empty_ledgers(self._kube)
+        self.lab.api.delete(paths.named(paths.WEBHOOKS, "gresgate"))
+        probe = fabric.as_admitted(fabric.slice_pod("probe", fabric.WHOLE))
+        wait_for(
+            lambda: self.lab.api.http.post(pods_path("mig"), json=probe, params={"dryRun": "All"}).is_success,
+            "the webhook to go",
+        )
+        await fabric.for_each(self._nodes, lambda name: fabric.fill_node(self._kube, name))
+        pods = (fabric.as_admitted(fabric.slice_pod(f"waiting-{n:05}", fabric.WHOLE)) for n in range(self.waiting))
+        await fabric.for_each(pods, lambda pod: self._kube.send("POST", pods_path("mig"), pod))
+        self.start()
+
+        async def all_have_a_reason() -> bool:
+            return self.lab.metric("gresgate_waiting_pods", reason=Reason.NO_SLICE_FREE) == self.waiting
+
+        await until(all_have_a_reason, "every waiting pod to be told why", pause=2)
+
+    async def until_idle(self) -> None:
+        async def is_idle() -> bool:
+            before = cpu_seconds(self.lab)
+            await asyncio.sleep(1)
+            return cpu_seconds(self.lab) - before < 0.1
+
+        await until(is_idle, "gresgate to come to rest")
+
+    async def at_rest(self, seconds: float) -> Report:
+        await self.until_idle()
+        calls, writes = self._scheduler_calls(), api_writes(self.lab)
+        cpu = cpu_seconds(self.lab)
+        await asyncio.sleep(seconds)
+        return {
+            "percent_of_a_core": round(100 * (cpu_seconds(self.lab) - cpu) / seconds, 2),
+            "writes": (api_writes(self.lab) - writes).total(),
+            "scheduler_attempts": self._scheduler_calls() - calls,
+        }
+
+    async def free_slices(self, count: int) -> Report:
+        """Each freed GPU is the only place in the cluster for the next pod in the queue."""
+        await self.until_idle()
+        writes, cpu, times = api_writes(self.lab), cpu_seconds(self.lab), []
+        for number in range(count):
+            name = self._nodes[number * 7919 % len(self._nodes)]  # a prime, to hop about
+            record = await self._kube.get(paths.named(paths.GPU_NODES, name), GpuNode)
+            leaving, *staying = record.spec.allocations
+            began = time.monotonic()
+            await self._kube.delete(paths.pod(leaving.pod), uid=leaving.pod.uid, grace=0)
+            await fabric.report_slices(self._kube, name, staying)
+            if await self._gets_a_new_pod(name, record):
+                times.append(time.monotonic() - began)
+        cpu, writes = cpu_seconds(self.lab) - cpu, api_writes(self.lab) - writes
+        return {
+            "waiting": self.waiting,
+            "bound": f"{len(times)} of {count}",
+            "seconds": spread(times or [0]),
+            "cpu_ms": round(1000 * cpu / count, 1),
+            "api_writes": round(writes.total() / count, 1),
+        }
+
+    async def _gets_a_new_pod(self, node: str, before: GpuNode) -> bool:
+        known, deadline = {allocation.pod for allocation in before.spec.allocations}, time.monotonic() + 30
+        while time.monotonic() < deadline:
+            record = await self._kube.get(paths.named(paths.GPU_NODES, node), GpuNode)
+            for ref in {allocation.pod for allocation in record.spec.allocations} - known:
+                if (await self._kube.get(paths.pod(ref), Json))["spec"].get("nodeName"):
+                    return True
+            await asyncio.sleep(0.02)
+        return False
+
+    def _scheduler_calls(self) -> int:
+        return int(self.lab.metric("gresgate_request_seconds_count", route="filter"))
+
+
+def measure(nodes: int, rounds: int, rest_seconds: float, say: Callable[[str], object]) -> Report:
+    shape = Shape(0, 0, slurm="none", least_node_grace_seconds=fabric.NODE_GRACE_SECONDS)
+    say(f"Starting two control planes, with {nodes} and {nodes // 10} nodes")
+    with startup.temporary(shape) as large, startup.temporary(shape) as small:
+        return asyncio.run(_measure({large: nodes, small: nodes // 10}, rounds, rest_seconds, say))
+
+
+async def _measure(labs: dict[Lab, int], rounds: int, rest_seconds: float, say: Callable[[str], object]) -> Report:
+    async with AsyncExitStack() as stack:
+        large, small = [
+            _Site(lab, await stack.enter_async_context(Kube(lab.plan.kubeconfig)), n) for lab, n in labs.items()
+        ]
+        nodes = labs[large.lab]
+        for site in (large, small):
+            await site.build()
+        for number in range(rounds):
+            say(f"Round {number + 1}: a burst of pods in each")
+            for site in (large, small):
+                await site.burst(min(500, nodes))
+        say(f"Filling them: {fabric.GPUS * nodes} pods that run and {large.waiting} that wait, and a tenth of that")
+        for site in (large, small):
+            await site.fill()
+        starts, stalls, sizes = [], [], []
+        for number in range(rounds):
+            say(f"Round {number + 1}: a start from nothing")
+            starts.append(large.start())
+            await large.until_idle()
+            stalls.append(1000 * large.lab.metric("gresgate_longest_stall_seconds"))
+            sizes.append(_peak_mebibytes(large.lab))
+        say("At rest, and then with one slice freed at a time")
+        rest = await large.at_rest(rest_seconds)
+        freed = {
+            size: await site.free_slices(min(50, small.waiting)) for size, site in (("large", large), ("small", small))
+        }
+        return {
+            "nodes": nodes,
+            "pods": (fabric.GPUS + _WAITING_A_NODE) * nodes,
+            "cpu_ms_per_pod": {"large": spread(large.cpu_a_pod), "small": spread(small.cpu_a_pod)},
+            "cpu_ratio_to_a_tenth": ratio(large.cpu_a_pod, small.cpu_a_pod),
+            "seconds_until_synced": spread(starts),
+            "longest_stall_ms": spread([*stalls[:-1], 1000 * large.lab.metric("gresgate_longest_stall_seconds")]),
+            "peak_memory_mib": spread([*sizes[:-1], _peak_mebibytes(large.lab)]),
+            "at_rest": rest,
+            "for_each_freed_slice": freed,
+            "machine": machine(large.lab),
+        }
+
+
+def _peak_mebibytes(lab: Lab) -> float:
+    process = lab.processes.find("gresgate-0")
+    status = Path(f"/proc/{process.pid}/status").read_text() if process else ""
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024

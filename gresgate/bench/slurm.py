@@ -1,0 +1,85 @@
+"""How fast pods follow their jobs on real Slurm, and how often Slurm is asked, with thousands of jobs in its queue."""
+
+import random
+import time
+from collections.abc import Callable
+
+from gresgate.bench.figures import Report, machine, with_p95
+from gresgate.cluster.job_cache import UNSEEN_READS
+from gresgate.core.reasons import Reason
+from gresgate.lab import startup
+from gresgate.lab.lab import Lab
+from gresgate.lab.plan import Shape
+from gresgate.lab.processes import wait_for
+from gresgate.lab.slurm.operator import Operator
+from gresgate.lab.user import User
+
+_OURS_ONE_IN, _POLLS, _LOOK_SECONDS = 10, 10, 0.02
+_BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, which takes 0.3 s over this queue.
+_URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
+
+
+def measure(jobs: int, samples: int, say: Callable[[str], object]) -> Report:
+    say("Starting a lab with real Slurm")
+    with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS)) as lab:
+        slurm, user = Operator(lab.plan), User(lab.api, "hpc")
+        say(f"Queueing {jobs} jobs, a tenth of them for pods")
+        for number in range(jobs):
+            if number % _OURS_ONE_IN:
+                slurm.sbatch("gpu:1", hold=True)
+            else:
+                user.create(f"queued-{number}", {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": "hpc-1"})
+        wait_for(lambda: _calls(lab, "submit") >= jobs // _OURS_ONE_IN, "every pod's job", 600)
+        wait_for(lambda: _calls_a_poll(lab)["job"] < UNSEEN_READS / 2, "every job to have been read once", 600)
+        calls = _calls_a_poll(lab)
+        binds, deletions = [], []
+        for number in range(samples):
+            binds.append(_until_bound(slurm, user, name := f"pod-{number}"))
+            deletions.append(_until_deleted(slurm, user, name))
+            say(f"Pod {number + 1}: bound after {binds[-1]:.2f} s, deleted after {deletions[-1]:.2f} s")
+        return {
+            "jobs": jobs,
+            "running_to_bound_seconds": with_p95(binds),
+            "ended_to_deleted_seconds": with_p95(deletions),
+            "calls_per_poll": calls,
+            "machine": machine(lab) | {"slurm": lab.real_slurm.command("sinfo", "-V").split()[-1]},
+        }
+
+
+def _calls(lab: Lab, call: str = "") -> float:
+    return lab.metric("gresgate_slurm_calls_total", **({"call": call} if call else {}))
+
+
+def _calls_a_poll(lab: Lab) -> dict[str, float]:
+    """A poll is one list of states."""
+    kinds = ("states", "job", "nodes", "")
+    before = [_calls(lab, kind) for kind in kinds]
+    wait_for(lambda: _calls(lab, "states") >= before[0] + _POLLS, "polls", 120)
+    polls, reads, node_lists, total = (_calls(lab, kind) - count for kind, count in zip(kinds, before, strict=True))
+    return {"job": round(reads / polls, 1), "nodes": round(node_lists / polls, 2), "all": round(total / polls, 1)}
+
+
+def _until_bound(slurm: Operator, user: User, name: str) -> float:
+    """Timed from the last look that did not find the job running, which errs against gresgate."""
+    blocker = slurm.sbatch("gpu:1", required_nodes=["hpc-0"], partition="high")
+    wait_for(lambda: slurm.state(blocker) == "RUNNING", "a job to take the GPU")
+    user.create(name, {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": "hpc-0"}, annotations=_URGENT)
+    user.until_waiting(name, Reason.SLURM_PENDING)
+    job = user.job_of(name)
+    time.sleep(random.random() / 2)  # out of step with the poll
+    slurm.scancel(blocker)
+    pending_at = time.monotonic()
+    while (looked_at := time.monotonic()) and slurm.state(job) == "PENDING":
+        pending_at = looked_at
+        time.sleep(_LOOK_SECONDS)
+    user.until(name, "be bound", lambda: user.node_of(name))
+    return time.monotonic() - pending_at
+
+
+def _until_deleted(slurm: Operator, user: User, name: str) -> float:
+    job = user.job_of(name)
+    time.sleep(random.random() / 2)
+    began = time.monotonic()
+    slurm.scancel(job)
+    user.until(name, "be deleted", lambda: not (pod := user.pod(name)) or "deletionTimestamp" in pod["metadata"])
+    return time.monotonic() - began

@@ -1,0 +1,61 @@
+"""Sets the switches that a running service watches."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+from gresgate.core import durations
+from gresgate.core.errors import Invalid
+from gresgate.core.objects import switches
+from gresgate.core.objects.switches import SwitchBoard, Switches
+from gresgate.kube import paths
+from gresgate.kube.client import Kube
+from gresgate.kube.errors import Conflict, NotFound
+
+_STAND_IN = "gresgate.io/stand-in"
+
+
+class Panel:
+    def __init__(self, kube: Kube, namespace: str) -> None:
+        self._kube = kube
+        self._namespace = namespace
+        self._collection = paths.namespaced("v1", namespace, "configmaps")
+        self._path = paths.named(self._collection, switches.NAME)
+
+    async def is_installed(self) -> bool:
+        board = await self._kube.find(self._path, SwitchBoard)
+        return board is not None and _STAND_IN not in board.metadata.labels
+
+    @asynccontextmanager
+    async def standing_in(self) -> AsyncIterator[None]:
+        """Provides the ConfigMap for a while, after the chart's own has been removed."""
+        with suppress(Conflict):  # an earlier run was killed
+            metadata = {"name": switches.NAME, "labels": {_STAND_IN: "true"}}
+            await self._kube.send("POST", self._collection, {"metadata": metadata})
+        try:
+            yield
+        finally:
+            await self._kube.send("DELETE", self._path)
+
+    async def read(self) -> Switches:
+        try:
+            return (await self._kube.get(self._path, SwitchBoard)).data
+        except NotFound:
+            raise Invalid(f"gresgate is not installed in namespace {self._namespace}; name its own with -n") from None
+
+    async def set(self, **values: str | None) -> None:
+        await self.read()
+        await self._kube.patch(self._path, {"data": values}, SwitchBoard)
+
+    async def pause(self, duration: str | None) -> str:
+        minutes = durations.minutes(duration) if duration is not None else durations.UNLIMITED
+        if duration and minutes == durations.UNLIMITED and any(map(str.isdecimal, duration)):
+            raise Invalid(f"--for {duration} is no time at all; leave --for out to pause until `gresgate resume`")
+        end = switches.FOREVER
+        if minutes < 100 * 365 * 24 * 60:
+            end = (datetime.now(UTC) + timedelta(minutes=minutes)).isoformat(timespec="seconds")
+        await self.set(pausedUntil=end)
+        return end
+
+    async def resume(self) -> None:
+        await self.set(pausedUntil=None, uninstall=None, answered=None, remaining=None)

@@ -1,0 +1,1 @@
+"""MIG geometry, packing, and the ledger of a node's slices."""

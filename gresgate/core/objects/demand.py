@@ -1,0 +1,118 @@
+"""What a pod asks for, added up as the scheduler adds it up."""
+
+import math
+from collections import Counter
+from fractions import Fraction
+from functools import lru_cache
+
+import msgspec
+
+from gresgate.core import names
+from gresgate.core.errors import Invalid
+from gresgate.core.objects.manifest import Container, PodSpec
+from gresgate.core.objects.profiles import parse_profile
+from gresgate.core.objects.quantities import amount, count, mebibytes
+from gresgate.core.objects.records import Record
+
+MAX_SLICES = 128  # sixteen GPUs of eight: more than any node holds
+_LONGEST_REMEMBERED = 4096
+
+
+class SliceRequest(Record, frozen=True):
+    """One slice, and the containers that see it. They never run at the same time."""
+
+    profile: str
+    containers: tuple[str, ...]
+
+
+class Demand(Record, frozen=True, cache_hash=True):
+    millicpus: int = 0
+    mebibytes: int = 0
+    gpus: int = 0
+    slices: tuple[SliceRequest, ...] = ()
+    tpus: int = 0
+    shared_gpus: int = 0  # time-sliced, which no Slurm job can stand for
+    memory: int = 0  # in bytes, as the scheduler counts it
+
+    @property
+    def profiles(self) -> tuple[str, ...]:
+        return tuple([request.profile for request in self.slices])
+
+    @property
+    def wants_devices(self) -> bool:
+        return bool(self.gpus or self.slices)
+
+    def spell_slices(self) -> str:
+        return " + ".join(name if n == 1 else f"{n} x {name}" for name, n in Counter(self.profiles).items())
+
+
+def demand_of(spec: PodSpec) -> Demand:
+    """Exact arithmetic is slow, and a workload's pods all ask for the same."""
+    asking = msgspec.json.encode(PodSpec(spec.containers, spec.init_containers, spec.resources, spec.overhead))
+    return (_remembered if len(asking) < _LONGEST_REMEMBERED else _demand)(asking)
+
+
+def _demand(asking: bytes) -> Demand:
+    spec = msgspec.json.decode(asking, type=PodSpec)
+    return Demand(
+        millicpus=math.ceil(_total(spec, "cpu") * 1000),
+        mebibytes=mebibytes(_total(spec, "memory")),
+        gpus=sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS),
+        slices=_slices(spec),
+        tpus=math.ceil(_total(spec, names.TPU)),
+        shared_gpus=math.ceil(_total(spec, names.SHARED_GPU)),
+        memory=math.ceil(_total(spec, "memory")),
+    )
+
+
+_remembered = lru_cache(maxsize=1024)(_demand)
+
+
+def _total(spec: PodSpec, resource: str) -> Fraction:
+    def asked(container: Container) -> Fraction:
+        return amount(container.resources.asked.get(resource, 0))
+
+    overhead = amount(spec.overhead.get(resource, 0))
+    if resource in spec.resources.asked:
+        return amount(spec.resources.asked[resource]) + overhead
+    sidecars = peak = Fraction()
+    for container in spec.init_containers:
+        peak = max(peak, sidecars + asked(container))
+        if container.restart_policy == "Always":
+            sidecars += asked(container)
+    return max(peak, sum(map(asked, spec.containers), sidecars)) + overhead
+
+
+def _slices(spec: PodSpec) -> tuple[SliceRequest, ...]:
+    """An init container borrows the slices of containers that start after it, as it would from a device plugin."""
+    sidecars = [c for c in spec.init_containers if c.restart_policy == "Always"]
+    kept = [SliceRequest(profile, (c.name,)) for c in sidecars for profile in _profiles(c)]
+    lendable = [(profile, [c.name]) for c in spec.containers for profile in _profiles(c)]
+    for container in spec.init_containers:
+        for profile in () if container in sidecars else _profiles(container):
+            lender = next((users for p, users in lendable if p == profile and container.name not in users), None)
+            if lender is None:
+                lendable.append((profile, [container.name]))
+            else:
+                lender.append(container.name)
+    slices = (*kept, *(SliceRequest(profile, tuple(users)) for profile, users in lendable))
+    if len(slices) > MAX_SLICES:
+        raise Invalid(f"the pod asks for {len(slices)} slices, and no node holds more than {MAX_SLICES}")
+    return slices
+
+
+def _profiles(container: Container) -> list[str]:
+    profiles: list[str] = []
+    for resource, quantity in sorted(container.resources.asked.items()):
+        if not resource.startswith(names.MIG_PREFIX):
+            continue
+        profile = resource.removeprefix(names.MIG_PREFIX)
+        try:
+            if wanted := count(quantity):
+                parse_profile(profile)
+            if wanted > MAX_SLICES:
+                raise Invalid(f"{quantity!r} is more than the {MAX_SLICES} slices that a node can hold")
+        except Invalid as error:
+            raise Invalid(f"container {container.name!r}, resource {resource}: {error}") from None
+        profiles += [profile] * wanted
+    return profiles

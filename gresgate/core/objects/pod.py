@@ -1,0 +1,236 @@
+"""A pod, cut down to what decisions need."""
+
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+from typing import Self, TypeVar
+
+import msgspec
+
+from gresgate.core import names
+from gresgate.core.errors import Invalid
+from gresgate.core.objects.constraints import Constraints, Labels
+from gresgate.core.objects.demand import Demand, demand_of
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.node_resources import NodeResources
+from gresgate.core.objects.records import OwnerReference, Record
+from gresgate.core.objects.selectors import NodeRules
+
+_T = TypeVar("_T", bound=Hashable)
+_LONGEST_BACK_OFF, _NODES_AVOIDED = 300, 16
+_GANG_KEYS = (names.POD_GROUP, names.LWS_GROUP, names.LWS_SIZE)
+_LABELS_OF_ONE_POD = (
+    "apps.kubernetes.io/pod-index",
+    "batch.kubernetes.io/job-completion-index",
+    "statefulset.kubernetes.io/pod-name",
+)
+
+
+class PodRef(Record, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class JobMembership(Record, frozen=True, omit_defaults=False):
+    """A pod's right to a job. `owner` is the pod that the job was submitted for: itself, or its gang's first."""
+
+    owner: str
+    user: str
+    gang: str = ""
+    seat: int = 0
+    seats: int = 1
+    shape: NodeResources = NodeResources()
+    v: int = names.FORMAT
+
+
+class Run(Record, frozen=True, omit_defaults=False):
+    """The run of a job under which a pod was bound. A requeued job keeps its id and starts another run."""
+
+    job: int
+    restarts: int
+    node: str  # by Slurm's name, so that relabelling a node condemns no pod
+    v: int = names.FORMAT
+
+
+class Retries(Record, frozen=True, omit_defaults=False):
+    """How often a waiting pod has lost a job, when last, and the nodes that could not take it."""
+
+    count: int = 0
+    at: float = 0
+    avoid: tuple[str, ...] = ()
+    v: int = names.FORMAT
+
+    @property
+    def retry_at(self) -> float:
+        return self.at + min(2.0 ** min(self.count - 1, 16), _LONGEST_BACK_OFF)
+
+    def again(self, now: float, avoid: Iterable[str]) -> "Retries":
+        return Retries(self.count + 1, now, tuple(dict.fromkeys((*self.avoid, *avoid)))[-_NODES_AVOIDED:])
+
+
+class Pod(Record, frozen=True):
+    ref: PodRef
+    version: int = 0
+    created: float = 0
+    priority: int = 0
+    demand: Demand = Demand()
+    rules: NodeRules = NodeRules()
+    claim: str = ""
+    node: str = ""
+    finished: bool = False
+    gates: tuple[str, ...] = ()
+    grace: int = 30
+    kill_time: float | None = None  # set once the pod is being deleted: when its grace ends
+    shown: tuple[str, str] | None = None  # the reason and message with which it is said to wait
+    unschedulable: str = ""  # the scheduler's last complaint
+    disrupted: bool = False
+    disruption: tuple[str, str] | None = None
+
+    needs_job: bool = False
+    controller: OwnerReference | None = None
+    notes: dict[str, str] = {}  # the labels and annotations that concern its job or its gang
+    deadline_seconds: int | None = None
+    job: int | None = None
+    ticket: JobMembership | None = None
+    granted_node: str = ""
+    run: Run | None = None
+    setback: Retries = Retries()
+    brake: str = ""
+
+    needs_pool: bool = False
+    pool: str = ""  # the name that its workload's pool has, or would have
+
+    exit_code: int = 0  # never 0 for a pod that has failed
+
+    labels: Labels = ()
+    constraints: Constraints = Constraints()
+
+    @classmethod
+    def of(cls, manifest: PodManifest) -> Self:
+        meta, spec, status = manifest.metadata, manifest.spec, manifest.status
+        waiting = status.condition(names.ADMITTED, "False")
+        refusal = status.condition("PodScheduled", "False")
+        doomed = status.condition("DisruptionTarget", "True")
+        needs_job = names.NEEDS_JOB in meta.annotations
+        needs_pool = names.NEEDS_POOL in meta.annotations
+        job = meta.labels.get(names.JOB, "")
+        grace = meta.deletion_grace_period_seconds
+        return cls(
+            ref=PodRef(_shared(meta.namespace), meta.name, meta.uid),
+            version=meta.version,
+            created=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0,
+            priority=spec.priority,
+            demand=_shared(_demand(manifest)),
+            rules=_shared(spec.node_rules),
+            claim=spec.claim,
+            node=spec.node_name,
+            finished=status.phase in ("Succeeded", "Failed"),
+            gates=_shared(tuple(gate.name for gate in spec.scheduling_gates)),
+            grace=spec.termination_grace_period_seconds if grace is None else grace,
+            kill_time=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
+            shown=_shared((waiting.reason, waiting.message)) if waiting else None,
+            unschedulable=refusal.message if refusal and refusal.reason == "Unschedulable" else "",
+            disrupted=doomed is not None,
+            disruption=(doomed.reason, doomed.message) if doomed else None,
+            needs_job=needs_job,
+            controller=meta.controller if needs_job or needs_pool else None,
+            notes=job_notes(meta.labels | meta.annotations) if needs_job or needs_pool else {},
+            deadline_seconds=spec.active_deadline_seconds,
+            job=int(job) if job.isdecimal() else None,
+            ticket=_read(meta.annotations.get(names.TICKET), JobMembership),
+            granted_node=meta.annotations.get(names.GRANTED_NODE, ""),
+            run=_read(meta.annotations.get(names.RUN), Run),
+            setback=_read(meta.annotations.get(names.SETBACK), Retries) or _shared(Retries()),
+            brake=meta.labels.get(names.BRAKE, ""),
+            needs_pool=needs_pool,
+            pool=meta.labels.get(names.POOL, ""),
+            exit_code=(status.exit_code or 1) if status.phase == "Failed" else 0,
+            labels=_labels(meta.labels),
+            constraints=_shared(spec.constraints(meta.namespace)),
+        )
+
+    @property
+    def key(self) -> str:
+        return self.ref.uid
+
+    @property
+    def ours(self) -> bool:
+        return self.needs_job or self.needs_pool or bool(self.claim)
+
+    @property
+    def gated(self) -> bool:
+        return names.GATE in self.gates
+
+    @property
+    def other_gates(self) -> tuple[str, ...]:
+        return tuple(gate for gate in self.gates if gate != names.GATE)
+
+    @property
+    def awaits_node(self) -> bool:
+        return self.ours and not self.node and not self.finished and self.kill_time is None
+
+    @property
+    def awaits_job(self) -> bool:
+        return self.needs_job and self.awaits_node and self.job is None and not self.other_gates
+
+    @property
+    def awaits_pool(self) -> bool:
+        return self.needs_pool and self.awaits_node and not self.other_gates
+
+    @property
+    def steered(self) -> bool:
+        """Whether it selects its own pool."""
+        return any((label, self.pool) in self.rules.selector for label in names.POOL_LABELS.values())
+
+    @property
+    def job_in_use(self) -> int | None:
+        """Once bound, the Binding's record counts, so that losing the label does not free the job under the pod."""
+        return self.run.job if self.run else self.job
+
+    @property
+    def signature(self) -> Hashable:
+        """What decides where it fits. Pods with the same signature are called like pods."""
+        labels = self.labels if self.constraints.concern_other_pods else ()
+        shared = tuple(label for label in labels if label[0] not in _LABELS_OF_ONE_POD)
+        return self.ref.namespace, self.priority, self.needs_job, self.demand, self.rules, self.constraints, shared
+
+    @property
+    def rank(self) -> tuple[int, float, str, str]:
+        """Priority, then age. Creation times have whole seconds, so names keep the order the same everywhere."""
+        return -self.priority, self.created, self.ref.name, self.ref.uid
+
+
+def job_notes(metadata: dict[str, str]) -> dict[str, str]:
+    prefixes = (names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)
+    return {key: value for key, value in metadata.items() if key.startswith(prefixes) or key in _GANG_KEYS}
+
+
+def _labels(labels: dict[str, str]) -> Labels:
+    return _shared(tuple(_shared(label) for label in sorted(labels.items()) if label[0] != names.JOB))
+
+
+def _demand(manifest: PodManifest) -> Demand:
+    try:
+        return demand_of(manifest.spec)
+    except Invalid:
+        return Demand()  # only a pod that evaded the webhook gets here, and it is granted nothing
+
+
+def _read(annotation: str | None, kind: type[_T]) -> _T | None:
+    try:
+        return msgspec.json.decode(annotation, type=kind) if annotation else None
+    except msgspec.DecodeError:
+        return None
+
+
+def _shared(value: _T) -> _T:
+    """The replicas of a workload have equal values, and one copy serves them all."""
+    return _first_seen(value)  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=8192, typed=True)
+def _first_seen(value: Hashable) -> Hashable:
+    return value

@@ -1,0 +1,28 @@
+"""What an admin can change while gresgate runs. The chart makes the ConfigMap, and the commands write to it."""
+
+import math
+from datetime import datetime
+
+from gresgate.core.objects.records import Record, Resource
+
+NAME = "gresgate-switches"
+FOREVER = "further notice"
+
+
+class Switches(Record, frozen=True):
+    paused_until: str = ""
+    uninstall: str = ""  # a token that is new for each question
+    answered: str = ""  # the token that `remaining` answers
+    remaining: str = ""
+
+    def is_paused(self, now: float) -> bool:
+        """A time that cannot be read pauses for good, which is the safe side."""
+        try:
+            end = datetime.fromisoformat(self.paused_until).timestamp() if self.paused_until else 0
+        except ValueError:
+            end = math.inf
+        return now < end
+
+
+class SwitchBoard(Resource, frozen=True):
+    data: Switches = Switches()

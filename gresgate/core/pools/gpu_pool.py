@@ -1,0 +1,63 @@
+"""The GpuPool resource, and which pool a node belongs to. Its CRD is generated from here."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import UNSET, UnsetType
+
+from gresgate.core.mig.gpu_node import Model
+from gresgate.core.objects.demand import Demand
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.records import Record, Resource
+from gresgate.core.objects.selectors import LabelSelector
+from gresgate.core.pools.provision import MachineSize, Provision
+
+
+class GpuPoolSpec(Record, frozen=True):
+    """With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them."""
+
+    node_selector: LabelSelector | None = None
+    mig: Literal["Dynamic", "None"] = "None"
+    provision: Provision | None = None
+
+
+class GpuPoolStatus(Record, frozen=True, omit_defaults=False):
+    """`free` says how many slices of each profile could be carved now, and `freeSlices` is the largest of those."""
+
+    nodes: int = 0
+    gpus: int = 0
+    free_slices: int = 0
+    free: dict[str, int] = {}
+    problem: str = ""
+    machines: dict[str, Model] = {}  # the geometry that provisioned nodes have reported
+    sizes: dict[str, MachineSize] | UnsetType = UNSET  # the CPU and memory that they had left for pods
+
+
+class GpuPool(Resource, frozen=True):
+    """A set of GPU or TPU nodes that gresgate looks after."""
+
+    spec: GpuPoolSpec = GpuPoolSpec()
+    status: GpuPoolStatus | None = None
+
+    def selects(self, node: Node) -> bool:
+        return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)
+
+    def provision_for(self, namespace: str, demand: Demand) -> Provision | None:
+        """A carved pool serves slices, and any other serves whole GPUs or TPUs."""
+        provision = self.spec.provision
+        if provision is None or namespace not in provision.namespaces:
+            return None
+        if bool(demand.slices) != (self.spec.mig == "Dynamic"):
+            return None
+        has_such = any(bool(machine.gpus) != bool(demand.tpus) for machine in provision.machines)
+        return provision if has_such else None
+
+
+def oldest_first(pools: Iterable[GpuPool]) -> list[GpuPool]:
+    return sorted(pools, key=lambda pool: (str(pool.metadata.creation_timestamp), pool.key))
+
+
+def pools_of(node: Node, pools: Iterable[GpuPool], made_by: str = "") -> list[GpuPool]:
+    """The first has the node: the pool that made it, or else the oldest, so that a new pool takes no nodes away."""
+    matching = oldest_first(pool for pool in pools if pool.key == made_by or pool.selects(node))
+    return sorted(matching, key=lambda pool: pool.key != made_by)

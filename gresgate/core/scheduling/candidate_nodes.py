@@ -1,0 +1,70 @@
+"""Chooses which of Slurm's nodes a job may run on.
+
+A job lists the nodes to exclude, never the ones to use: Slurm fails a running job when a node that it listed and
+did not use is deleted.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.profiles import profile_of_gres_type
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.filter import Cause, Obstacle, has_free_slices
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
+from gresgate.core.slurm.nodes import NodeMap, SlurmNode
+
+
+class CandidateNodes(NamedTuple):
+    possible: frozenset[str]  # could take the pods once Slurm has room there
+    preferred: frozenset[str]  # could take them as soon as Slurm has; all the possible ones if those are too few
+    external: bool
+    closest: Obstacle | None  # of the nodes that are not possible
+
+    def why_too_few(self, wanted: int) -> Verdict:
+        if self.closest and self.closest.rule.reason is Reason.VOLUME_NOT_READY:
+            return Verdict(Reason.VOLUME_NOT_READY, self.closest.why)
+        subject = "No Slurm node" if wanted == 1 else f"Fewer than {wanted} Slurm nodes"
+        example = f". Node {self.closest.node} cannot: {self.closest.why}" if self.closest else ""
+        return Verdict(Reason.NO_SLURM_NODE, f"{subject} can take the pod{example}")
+
+
+def candidates_for(
+    pods: Sequence[Pod], seats: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory
+) -> CandidateNodes:
+    searches = [(pod, Search(pod, cluster)) for pod in {pod.signature: pod for pod in pods}.values()]
+    lasting: list[Obstacle] = []
+    possible, later = set(), {name for pod in pods for name in pod.setback.avoid}
+    for name, node in nodes.nodes.items():
+        # An untyped gpu:1 would be given a static slice where there are any.
+        if not (untyped_gpus and _has_static_slices(nodes.slurm_nodes[name])):
+            obstacles = [(pod, obstacle) for pod, search in searches if (obstacle := search.obstacle(node.name))]
+            lasting += (ruled_out := [obstacle for _, obstacle in obstacles if obstacle.is_lasting])
+            if not ruled_out:
+                possible.add(name)
+            if any(_is_unknown_to_slurm(pod, obstacle) for pod, obstacle in obstacles):
+                later.add(name)
+    # A job is either a batch job or an external one, and a batch job is the safer kind.
+    with_slurmd = {name for name in possible if not nodes.slurm_nodes[name].external}
+    external = len(with_slurmd) < seats
+    offered = frozenset(possible - with_slurmd if external else with_slurmd)
+    preferred = offered - later if len(offered - later) >= seats else offered
+    return CandidateNodes(offered, preferred, external, min(lasting, key=attrgetter("distance"), default=None))
+
+
+def may_clash(pod: Pod, other: Pod) -> bool:
+    """Says whether the node of one pod limits the other's. Slurm cannot be told, so their jobs go one at a time."""
+    shares_a_port = not set(pod.constraints.host_ports).isdisjoint(other.constraints.host_ports)
+    pairs = (pod, other), (other, pod)
+    return shares_a_port or any(a.constraints.refer_to(b.ref.namespace, b.labels) for a, b in pairs)
+
+
+def _is_unknown_to_slurm(pod: Pod, obstacle: Obstacle) -> bool:
+    """Slurm counts GPUs, CPUs and memory itself, and may preempt for them. Of carved slices it knows only the sum."""
+    return obstacle.cause is Cause.UNAVAILABLE or (bool(pod.claim) and obstacle.rule is has_free_slices)
+
+
+def _has_static_slices(node: SlurmNode) -> bool:
+    return any(gres.name == "gpu" and profile_of_gres_type(gres.type) for gres in node.gres)

@@ -1,0 +1,67 @@
+"""What a job's state means for its pods that are not bound yet."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gresgate.core.objects.pod import Pod
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.scheduling.candidate_nodes import CandidateNodes
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.search import Search
+from gresgate.core.slurm.jobs import Job
+from gresgate.core.slurm.nodes import NodeMap
+
+_ESTIMATE_STEP = 300  # the estimate drifts with every backfill cycle, and each change is a write
+_NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
+
+
+class UnusableGrant(NamedTuple):
+    verdict: Verdict
+    node: str = ""  # by Slurm's name
+    lasting: bool = False
+
+
+def why_pending(job: Job, now: float) -> Verdict:
+    reason = f" ({job.reason})" if job.reason not in ("", "None") else ""
+    estimate = ""
+    if "PENDING" in job.states and 0 < job.start_time - now < _NO_ESTIMATE:
+        start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
+        estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
+    return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")
+
+
+def exclusions_for(job: Job, offer: CandidateNodes, nodes: NodeMap) -> frozenset[str] | None:
+    """What a pending job should exclude, or None if it does so already.
+
+    A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
+    """
+    excluded = frozenset(nodes.slurm_nodes) - offer.possible | (job.excluded & (offer.possible - offer.preferred))
+    return None if excluded == job.excluded & nodes.slurm_nodes.keys() else excluded
+
+
+def why_unusable(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
+    """No pod of a running job is let go to its node until all of them can be."""
+    tickets = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
+    if not any(pod.node for pod in members) and len({ticket.seat for ticket in tickets}) < tickets[0].seats:
+        return UnusableGrant(
+            Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing")
+        )
+    holdups = (_holdup_at_its_node(job, pod, nodes, inventory) for pod in members if pod.awaits_node)
+    return max(filter(None, holdups), key=lambda holdup: holdup.lasting, default=None)
+
+
+def _holdup_at_its_node(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
+    name = job.node_for(pod) or ""
+    message = f"Slurm job {job.id} runs on {name}, which cannot take pod {pod.ref.name}"
+    if (node := nodes.nodes.get(name)) is None:
+        return (
+            None if pod.granted_node else UnusableGrant(Verdict(Reason.GRANTED_NODE_UNFIT, message), name, lasting=True)
+        )
+    obstacle = Search(pod, inventory).obstacle(node.name)
+    if obstacle is None or (pod.granted_node and not obstacle.is_lasting):
+        return None
+    when = "" if obstacle.is_lasting else " now"
+    return UnusableGrant(
+        Verdict(Reason.GRANTED_NODE_UNFIT, f"{message}{when}: {obstacle.why}"), name, obstacle.is_lasting
+    )

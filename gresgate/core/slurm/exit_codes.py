@@ -1,0 +1,23 @@
+"""How a job ends, by how its pods did."""
+
+from collections.abc import Iterable
+
+from gresgate.core.objects.pod import Pod
+
+
+def ran_to_its_end(pod: Pod) -> bool:
+    """The kubelet also gives a pod that is being deleted a final phase."""
+    return pod.finished and pod.kill_time is None
+
+
+def exit_code_of(finished: Iterable[Pod]) -> int | None:
+    """The exit code for the job of these pods, or None if it is to be cancelled, for a pod did not run to its end.
+
+    A pod that replaced a member of a gang counts in that member's place.
+    """
+    in_order = sorted(finished, key=lambda pod: pod.created)
+    last = {pod.ticket.seat: (pod.exit_code, pod.ticket.seats) for pod in in_order if pod.ticket}
+    for _, (exit_code, _) in sorted(last.items()):
+        if exit_code:
+            return exit_code
+    return 0 if any(seats == len(last) for _, seats in last.values()) else None

@@ -1,0 +1,67 @@
+"""Slurm's nodes, and which Kubernetes node each one is."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from gresgate.core import names
+from gresgate.core.objects.gres import Gres
+from gresgate.core.objects.node import Node
+from gresgate.core.objects.records import Record
+
+
+class SlurmNode(Record, frozen=True):
+    name: str
+    states: frozenset[str] = frozenset()
+    gres: tuple[Gres, ...] = ()
+    reason: str = ""
+    features: tuple[str, ...] = ()
+
+    @property
+    def external(self) -> bool:
+        return "EXTERNAL" in self.states
+
+    @property
+    def drained(self) -> bool:
+        return "DRAIN" in self.states
+
+    @property
+    def busy(self) -> bool:
+        return not self.states.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING"))
+
+
+def marks_of(installation: str) -> tuple[str, str]:
+    """How the reason of our drains starts, and the feature of the nodes that we register."""
+    return f"gresgate/{installation}:", f"gresgate-{installation}"
+
+
+def labelled_name(node: Node) -> str | None:
+    return next((node.labels[label] for label in names.SLURM_NAME_LABELS if node.labels.get(label)), None)
+
+
+def goes_by(node: Node, slurm_name: str) -> bool:
+    """A label decides. Without one the names must be equal, though one side may leave out the domain."""
+    if label := labelled_name(node):
+        return label == slurm_name
+    theirs = slurm_name.lower()
+    return theirs in (node.name, _short(node.name)) or _short(theirs) == node.name
+
+
+class NodeMap:
+    def __init__(self, slurm_nodes: Mapping[str, SlurmNode], nodes: Iterable[Node]) -> None:
+        self.slurm_nodes = slurm_nodes
+        by_short_name = defaultdict(list)
+        for name in slurm_nodes:
+            by_short_name[_short(name)].append(name)
+        claimants = defaultdict(list)
+        for node in nodes:
+            for name in by_short_name.get(_short(labelled_name(node) or node.name), ()):
+                if goes_by(node, name):
+                    claimants[name].append(node)
+        # A name that two nodes answer to maps to neither, yet both may be Slurm's and are kept free of other pods.
+        self.in_slurm = {node.name for found in claimants.values() for node in found}
+        self.nodes = {name: found[0] for name, found in claimants.items() if len(found) == 1}
+        self.slurm_names = {node.name: name for name, node in self.nodes.items()}
+
+
+def _short(name: str) -> str:
+    return name.partition(".")[0].lower()

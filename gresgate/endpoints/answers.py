@@ -1,0 +1,78 @@
+"""Answers the questions of `gresgate explain`, from the caches alone."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.config import Settings
+from gresgate.core import durations
+from gresgate.core.objects.pod import Pod
+from gresgate.core.pools.limits import why_not_more
+from gresgate.core.pools.workloads import PoolWorkload
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.report.explanation import Answer, Evidence, Question
+from gresgate.core.report.shortage import shortage
+from gresgate.core.scheduling.cycle import judge
+from gresgate.core.scheduling.dedicated_pools import order_for
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.machines import Machines
+from gresgate.core.scheduling.search import Search
+from gresgate.core.scheduling.state import why_other_gate
+from gresgate.core.slurm.job_settings import read_settings, within_bounds
+
+
+class Answers:
+    def __init__(self, snapshot: Snapshot, inventory: Callable[[], Inventory], settings: Settings) -> None:
+        self._snapshot = snapshot
+        self._inventory = inventory
+        self._settings = settings
+
+    def answer(self, question: Question, bearer: Pod) -> Answer:
+        """`bearer` is the dry-run pod, as admission would leave it."""
+        if not self._snapshot.is_synced:
+            return Answer()
+        if not question.uid:
+            newcomer = replace(bearer, created=self._snapshot.now())
+            return Answer(self._forecast(newcomer, max(question.together, 1)), self._evidence(newcomer))
+        pod = self._snapshot.pods.get(question.uid)
+        return Answer(evidence=self._evidence(pod)) if pod and pod.ref.namespace == bearer.ref.namespace else Answer()
+
+    def _evidence(self, pod: Pod) -> Evidence:
+        tenant, claim = self._settings.tenant(pod.ref.namespace), self._snapshot.pool_claims.get(pod.pool)
+        evidence = Evidence(slurm_user=tenant.user if tenant and pod.needs_job else "")
+        if claim:
+            evidence = replace(evidence, pool_progress=f"{claim.status.phase}: {claim.status.message}")
+        if not (pod.claim and pod.awaits_node):
+            return evidence
+        free, why = shortage(pod, self._inventory())
+        rivals = (other for other in self._snapshot.waiting if other.claim and other.gated and not other.needs_job)
+        place = 1 + sum(other.rank < pod.rank for other in rivals) if why and not pod.needs_job else None
+        return replace(evidence, place_in_queue=place, free_slices=free, why_it_does_not_fit=why)
+
+    def _forecast(self, pod: Pod, together: int) -> Verdict:
+        if held := why_other_gate(pod):
+            return held
+        if pod.needs_job and (tenant := self._settings.tenant(pod.ref.namespace)):
+            job = within_bounds(read_settings(pod.notes), tenant, pod.deadline_seconds)
+            where = f"partition {job.partition}" if job.partition else "the default partition"
+            limit = f", for {durations.spell(job.timelimit)}" if job.timelimit else ""
+            return Verdict(
+                Reason.SLURM_PENDING, f"It would get a Slurm job in {where}{limit}, and wait for that to run"
+            )
+        if pod.needs_pool:
+            return self._forecast_pool(pod, together)
+        verdict = judge(pod, Search(pod, self._inventory()).anywhere(), self._settings.policy)
+        pools = (pool.key for pool in self._snapshot.pools if pool.provision_for(pod.ref.namespace, pod.demand))
+        if not verdict.admits and (pool := next(pools, None)):
+            return verdict._replace(message=f"{verdict.message}; GpuPool {pool} may add a node for it")
+        return verdict
+
+    def _forecast_pool(self, pod: Pod, together: int) -> Verdict:
+        order = order_for(pod, PoolWorkload("", None, together), self._inventory(), Machines(self._inventory()))
+        if isinstance(order, Verdict):
+            return order
+        claims = (claim.spec for claim in self._snapshot.pool_claims)
+        refusal = why_not_more(order.spec, order.provision, claims, self._settings.pools.providers)
+        message = f"Unless idle nodes serve it, GpuPool {order.pool.key} would provide {order.spec.shapes[0]}"
+        return refusal or Verdict(Reason.POOL_PROVISIONING, message)

@@ -1,0 +1,58 @@
+"""The metrics that are read off the caches at each scrape."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection
+
+from gresgate import metrics
+from gresgate.cluster.snapshot import Snapshot
+from gresgate.config import Settings
+from gresgate.core.objects.demand import Demand
+from gresgate.core.objects.profiles import parse_profile
+from gresgate.core.pools.claim import Phase
+from gresgate.core.reasons import Reason
+from gresgate.core.report.shortage import fragmentation
+from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.slurm.orphans import HELD
+
+_REASONS = set(Reason)
+_JOBLESS_NAMED = 100
+
+
+def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings) -> None:
+    waiting: Counter[tuple[str, Demand]] = Counter()
+    oldest: dict[str, float] = {}
+    for pod in snapshot.waiting:
+        reason = pod.shown[0] if pod.shown else Reason.UNSCHEDULABLE if pod.unschedulable else Reason.NOT_SEEN
+        if reason in _REASONS:
+            waiting[reason, pod.demand] += 1
+            oldest[reason] = min(pod.created, oldest.get(reason, pod.created))
+    metrics.WAITING_PODS.clear()
+    metrics.OLDEST_WAIT.clear()
+    for (reason, demand), pods in waiting.items():
+        metrics.WAITING_PODS.labels(reason, _profile(demand, settings.mig.profiles)).inc(pods)
+        metrics.OLDEST_WAIT.labels(reason).set(snapshot.now() - oldest[reason])
+
+    nodes, phases = inventory.nodes.values(), Counter(claim.status.phase for claim in snapshot.pool_claims)
+    metrics.FRAGMENTATION.set(fragmentation(Counter(layout for node in nodes for layout in node.gpus.values())))
+    metrics.CLOSED_NODES.set(sum(bool(node.closed and node.record.spec.carve) for node in nodes))
+    metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
+    for phase in Phase:
+        metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
+    if settings.slurm:
+        _name_jobless_pods(snapshot, settings.slurm.exempt_namespaces)
+
+
+def _name_jobless_pods(snapshot: Snapshot, exempt: Collection[str]) -> None:
+    metrics.JOBLESS_PODS.clear()
+    pods = (pod for pod in snapshot.jobless_on_slurm_nodes if pod.ref.namespace not in exempt)
+    for pod in heapq.nsmallest(_JOBLESS_NAMED, pods, key=lambda pod: pod.rank):
+        metrics.JOBLESS_PODS.labels(pod.ref.namespace, pod.ref.name, pod.node).set(1)
+
+
+def _profile(demand: Demand, listed: Collection[str]) -> str:
+    """Users can make profile names up, so only listed ones become labels."""
+    if not demand.slices:
+        return "tpu" if demand.tpus else "gpu" if demand.gpus else "none"
+    largest = max(demand.profiles, key=parse_profile)
+    return largest if largest in listed else "other"

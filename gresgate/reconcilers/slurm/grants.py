@@ -1,0 +1,140 @@
+"""Follows the jobs of unbound pods: says why they wait, passes on the node that Slurm grants, or gives the job back."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gresgate.cluster.handles import Cluster, SlurmCluster
+from gresgate.core import names
+from gresgate.core.errors import Paused
+from gresgate.core.objects.pod import Pod
+from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.report.advice import unknown_user
+from gresgate.core.scheduling.candidate_nodes import candidates_for
+from gresgate.core.scheduling.grants import exclusions_for, why_pending, why_unusable
+from gresgate.core.slurm.jobs import Job, Phase, Unknown
+from gresgate.core.slurm.nodes import NodeMap
+from gresgate.core.slurm.unused_nodes import is_over
+from gresgate.reconcilers.gate import Gate
+from gresgate.runtime.work import Work
+from gresgate.slurm.api import Refused
+
+_RECHECK_SECONDS = 0.25  # only while a running job's node cannot take its pod
+
+
+class Grants:
+    def __init__(self, cluster: Cluster, slurm: SlurmCluster, gate: Gate) -> None:
+        self._cluster = cluster
+        self._slurm = slurm
+        self._gate = gate
+        self._deadlines: dict[int, float] = {}
+        self._work = Work("grants", self._reconcile, workers=16)
+
+    async def run(self) -> None:
+        async with (
+            self._slurm.jobs.listeners.adding(self._work.add),
+            self._cluster.snapshot.pods.watching(self._on_pod),
+        ):
+            await self._work.run()
+
+    def _on_pod(self, _latest: Pod, *versions: Pod | None) -> None:
+        self._work.add_all(pod.job for pod in versions if pod and pod.job and not pod.node)
+
+    async def _reconcile(self, job_id: int) -> float | None:
+        board, installation = self._slurm.jobs, self._slurm.installation
+        members = [pod for pod in self._cluster.snapshot.pods_of_job[job_id] if not pod.finished]
+        waiting = [pod for pod in members if pod.awaits_node]
+        job, nodes = board.view(job_id) if waiting else None, self._slurm.map.current
+        if waiting and (job is None or any(is_over(job, pod, installation) for pod in waiting)):
+            job = await board.read(job_id, waiting[0].ticket.user if waiting[0].ticket else None)
+        if lost := [pod for pod in waiting if is_over(job, pod, installation)]:
+            ours = isinstance(job, Job) and job.belongs_to(lost[0], installation)
+            await self._give_back(
+                lost, f"Slurm job {job_id} is {job.state if ours and isinstance(job, Job) else 'gone'}"
+            )
+        elif isinstance(job, Job) and job.has_no_user and (ticket := waiting[0].ticket):
+            await self._give_back(waiting, unknown_user(ticket.user), reason=Reason.SLURM_REFUSED)
+        elif isinstance(job, Unknown):
+            self._report(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
+        elif isinstance(job, Job) and nodes is None:
+            return _RECHECK_SECONDS
+        elif isinstance(job, Job) and nodes and job.phase is Phase.RUNNING:
+            return await self._grant(job, [pod for pod in members if job.belongs_to(pod, installation)], nodes)
+        elif isinstance(job, Job) and nodes:
+            await self._wait(job, waiting, nodes)
+        self._deadlines.pop(job_id, None)  # time that was not spent running, for all we know, does not count
+        return None
+
+    async def _wait(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> None:
+        pods = self._cluster.pods
+        waiting = [
+            await pods.patch_metadata(p, annotations={names.GRANTED_NODE: None}) if p.granted_node else p
+            for p in waiting
+        ]
+        self._report(waiting, why_pending(job, self._cluster.snapshot.now()))
+        if "PENDING" not in job.states or (ticket := waiting[0].ticket) is None:
+            return
+        offer = candidates_for(waiting, ticket.seats, ticket.shape.has_untyped_gpus, nodes, self._gate.inventory)
+        if len(offer.possible) < ticket.seats or exclusions_for(job, offer, nodes) is None:
+            return
+        fresh = await self._slurm.jobs.read(job.id)
+        if not isinstance(fresh, Job) or fresh.tag != job.tag or "PENDING" not in fresh.states:
+            return
+        if (excluded := exclusions_for(fresh, offer, nodes)) is None:
+            return
+        if deleted := fresh.excluded - nodes.slurm_nodes.keys():  # Slurm refuses every update of such a job
+            await self._give_back(waiting, f"Slurm job {job.id} excludes node {min(deleted)}, which has been deleted")
+            return
+        try:
+            await self._slurm.api.exclude(replace(fresh, user=ticket.user), excluded)
+        except Refused:
+            self._slurm.map.refresh_soon()  # a node may have been deleted since the last list
+            raise
+
+    async def _grant(self, job: Job, members: Sequence[Pod], nodes: NodeMap) -> float | None:
+        now, waiting = self._cluster.snapshot.now(), [pod for pod in members if pod.awaits_node]
+        left = self._deadlines.setdefault(job.id, now + self._slurm.settings.bind_seconds) - now
+        if moved := [p for p in waiting if p.granted_node and nodes.slurm_names.get(p.granted_node) != job.node_for(p)]:
+            await self._cluster.pods.patch_metadata(moved[0], annotations={names.GRANTED_NODE: None})
+            return 0
+        holdup = why_unusable(job, members, nodes, self._gate.inventory)
+        if left <= 0 or (holdup and holdup.lasting):
+            why = holdup.verdict.message if holdup else f"The pod was not bound in time under Slurm job {job.id}"
+            avoid = [holdup.node] if holdup else [job.node_for(pod) or "" for pod in waiting]
+            await self._abandon(job, members, why, [node for node in avoid if node])
+            return None
+        if holdup:
+            self._report(waiting, holdup.verdict)
+            return _RECHECK_SECONDS
+        for pod in waiting:
+            if not pod.granted_node:
+                await self._cluster.pods.patch_metadata(
+                    pod, annotations={names.GRANTED_NODE: nodes.nodes[job.node_for(pod) or ""].name}
+                )
+        return left
+
+    async def _abandon(self, job: Job, members: Sequence[Pod], why: str, avoid: Sequence[str]) -> None:
+        """The unbound pods go first. If one has been bound meanwhile that write fails, and nothing is evicted."""
+        snapshot = self._cluster.snapshot
+        if any(pod.node for pod in members) and snapshot.switches.is_paused(snapshot.now()):
+            raise Paused(f"end the partly bound gang of Slurm job {job.id}")
+        await self._give_back([pod for pod in members if pod.awaits_node], why, avoid)
+        self._deadlines.pop(job.id, None)
+        verdict = Verdict(Reason.GANG_TIMED_OUT, f"Only a part of the gang of Slurm job {job.id} could be bound")
+        for pod in members:
+            if pod.node and (live := await self._cluster.pods.read(pod.ref)) and not live.finished:
+                await self._cluster.pods.evict(live, verdict, max(live.grace, 1))
+
+    async def _give_back(
+        self, pods: Sequence[Pod], why: str, avoid: Sequence[str] = (), reason: Reason = Reason.JOB_GIVEN_BACK
+    ) -> None:
+        """A job that no pod names is cancelled by `Leaks`."""
+        now = self._cluster.snapshot.now()
+        for pod in pods:
+            notes = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
+            pod = await self._cluster.pods.patch_metadata(pod, {names.JOB: None}, notes)
+            self._gate.report(pod, Verdict(reason, f"{why}; the pod will get a new job"))
+
+    def _report(self, pods: Sequence[Pod], verdict: Verdict) -> None:
+        for pod in pods:
+            self._gate.report(pod, verdict)

@@ -1,0 +1,1 @@
+"""Work queues, supervision and the lease. Nothing here knows of GPUs."""
