@@ -7,7 +7,7 @@ from gresgate.lab.plan import NAMESPACE, REAL_NODE, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.site.images import BUSYBOX
 from gresgate.lab.user import User, container
-from tests.support.labs import clear, gpu_node, running_lab
+from tests.support.labs import gpu_node
 
 pytestmark = pytest.mark.long
 
@@ -17,22 +17,10 @@ RECORD = "echo $NVIDIA_VISIBLE_DEVICES /usr/lib/* $(find /dev -type c -name 'nvi
 COMMON = {"void", "/usr/lib/libcuda.so.1", "/dev/nvidiactl"}
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with running_lab(tmp_path_factory, SHAPE) as lab:
-        may_use_host_paths = {"pod-security.kubernetes.io/enforce": "privileged"}
-        lab.api.patch(paths.named(paths.NAMESPACES, "hpc"), {"metadata": {"labels": may_use_host_paths}})
-        yield lab
-
-
-@pytest.fixture
-def lab(site):
-    yield site
-    clear(site)
-
-
 @pytest.fixture
 def user(lab):
+    may_use_host_paths = {"pod-security.kubernetes.io/enforce": "privileged"}
+    lab.api.patch(paths.named(paths.NAMESPACES, "hpc"), {"metadata": {"labels": may_use_host_paths}})
     return User(lab.api, "hpc")
 
 

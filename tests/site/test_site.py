@@ -25,25 +25,13 @@ from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.startup import admits_slices
 from gresgate.lab.user import User, container
 from tests.site.prometheus import Prometheus
-from tests.support.labs import clear, is_untouched, namespace, on, running_lab
+from tests.support.labs import is_untouched, namespace, on
 
 pytestmark = pytest.mark.long
 
 SHAPE = Shape(slurm_mig_nodes=1, slurm="real", accounting=True, site=True, replicas=2)
 DOCS = Path(__file__).parents[2] / "docs"
 SMALL = {"1g.10gb": 1}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with running_lab(tmp_path_factory, SHAPE) as lab:
-        yield lab
-
-
-@pytest.fixture
-def lab(site):
-    yield site
-    clear(site)
 
 
 @pytest.fixture
@@ -242,7 +230,8 @@ def test_a_broken_gpu_ends_its_pod_and_the_node_serves_again_once_repaired(lab, 
     research.until("next", "run", lambda: research.pod("next")["status"]["phase"] == "Running", 90)
 
 
-def test_helm_uninstall_under_load_leaves_no_job_slice_or_gated_pod(site):
+def test_helm_uninstall_under_load_leaves_no_job_slice_or_gated_pod(module_lab):
+    site = module_lab  # with nothing installed, there is nothing to clear afterwards
     research, slurm = User(site.api, "research"), Operator(site.plan)
     run(research, "running", {"4g.40gb": 1})
     research.until_ready("running")

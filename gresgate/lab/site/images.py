@@ -24,8 +24,7 @@ BUSYBOX = "localhost/busybox:lab"
 
 _SUITE = "trixie"
 _BASE = f"localhost/debian-python:{_SUITE}"
-# Whatever a build mounts or leaves running ends with it.
-_PRIVATELY = ("unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc")
+_NAMESPACES = ("--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc")
 _PIP_SETTINGS = ("index-url", "proxy", "cert", "trusted-host", "timeout", "default-timeout")
 _ARCHIVES_KEPT = 3  # a lab that is starting may not have loaded its own yet
 _LEFTOVERS_KEPT = 20  # of earlier builds; pruning them also drops the cache of the Dockerfile's first stage
@@ -109,8 +108,7 @@ def _ensure_base(scratch: Path) -> None:
     if _BASE in _buildah("images", "--format={{.Name}}:{{.Tag}}").split():
         return
     (context := scratch / "base").mkdir()
-    output_of(
-        *_PRIVATELY,
+    _run_privately(
         "mmdebstrap",
         "--variant=essential",
         "--include=ca-certificates,python3-venv,python-is-python3,libstdc++6",  # the last for grpcio
@@ -150,7 +148,15 @@ def _export(name: str, archive: Path) -> Path:
 
 def _buildah(*words: object) -> str:
     storage = (f"--root={_store() / 'storage'}", f"--runroot={_store() / 'run'}", "--storage-driver=overlay")
-    return output_of(*_PRIVATELY, "buildah", *storage, *words)
+    return _run_privately("buildah", *storage, *words)
+
+
+def _run_privately(program: str, *words: object) -> str:
+    """Runs it in namespaces of its own, so that whatever it mounts or leaves running ends with it."""
+    try:
+        return output_of("unshare", *_NAMESPACES, program, *words)
+    except LabError as error:
+        raise LabError(str(error).replace("unshare failed", f"{program} failed", 1)) from None
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+from tests.lab.conftest import lab, module_lab  # noqa: F401
