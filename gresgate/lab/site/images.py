@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import os
+import resource
 import shutil
 import sys
 import tempfile
@@ -138,7 +139,10 @@ def _pip_mounts(scratch: Path) -> list[str]:
 
 
 def _build(name: str, context: Path, *options: str) -> None:
-    _buildah("build", "--isolation=chroot", "--pull-never", f"--tag={name}", *options, context)
+    # Unless told to keep these limits, buildah raises them, which root may not do in a container.
+    limits = {"nofile": resource.getrlimit(resource.RLIMIT_NOFILE), "nproc": resource.getrlimit(resource.RLIMIT_NPROC)}
+    kept = (f"--ulimit={kind}={soft}:{hard}" for kind, (soft, hard) in limits.items())
+    _buildah("build", "--isolation=chroot", "--pull-never", f"--tag={name}", *kept, *options, context)
 
 
 def _export(name: str, archive: Path) -> Path:
