@@ -16,6 +16,8 @@ from gresgate.nvml.api import Device, Instance
 
 
 class Claim(NamedTuple):
+    """Names a ResourceClaim. The agent knows no other kind of claim."""
+
     namespace: str
     name: str
 
@@ -26,7 +28,7 @@ class Holding(Place, frozen=True):
     containers: tuple[str, ...]
     making: bool = False  # written before NVML is called, so that a crash leaves no slice unaccounted for
     devices: tuple[Device, ...] = ()  # empty while the slice does not exist
-    handed: tuple[Device, ...] = ()  # what the kubelet was given; empty unless it has the claim prepared
+    handed: tuple[Device, ...] = ()  # what the kubelet was given; empty unless it has the ResourceClaim prepared
 
     @classmethod
     def of(cls, a: Allocation) -> "Holding":

@@ -137,6 +137,6 @@ class Agent:
         record, status = self._records.get(self._name), self._status or GpuNodeStatus()
         pods = {a.pod.uid for a in record.spec.allocations if claim_of(a) == claim} if record else set()
         if not pods:
-            return f"GpuNode {self._name} allots no slice to claim {claim.name}"
+            return f"GpuNode {self._name} allots no slice to ResourceClaim {claim.name}"
         faults = [fault.message for fault in status.faults if fault.pod_uid in pods]
         return status.problem or next(iter(faults), "the slice has not been carved yet")

@@ -29,17 +29,17 @@ def pause(
     context: Context = None,
 ) -> None:
     """Stop gresgate from deleting pods and cloud pools, as for a maintenance window."""
-    from gresgate.commands.switches import Panel
+    from gresgate.commands.switches import SwitchClient
 
-    end = with_cluster(kubeconfig, context, lambda kube: Panel(kube, namespace).pause(duration))
+    end = with_cluster(kubeconfig, context, lambda kube: SwitchClient(kube, namespace).pause(duration))
     typer.echo(f"Deletions are paused until {end}. Meanwhile a pod may outlive its Slurm job.")
 
 
 def resume(namespace: Home = names.NAMESPACE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
     """End a pause, or call an uninstall off."""
-    from gresgate.commands.switches import Panel
+    from gresgate.commands.switches import SwitchClient
 
-    with_cluster(kubeconfig, context, lambda kube: Panel(kube, namespace).resume())
+    with_cluster(kubeconfig, context, lambda kube: SwitchClient(kube, namespace).resume())
     typer.echo("Deletions go on.")
 
 
@@ -80,10 +80,10 @@ def uninstall(
 @asynccontextmanager
 async def _removal(kube: "Kube", namespace: str, overrides: dict[str, str]) -> AsyncIterator["Uninstall"]:
     from gresgate.commands.installed import installed_settings
-    from gresgate.commands.switches import Panel
+    from gresgate.commands.switches import SwitchClient
     from gresgate.commands.uninstall import LateUninstall, Uninstall
 
-    if await Panel(kube, namespace).is_installed():
+    if await SwitchClient(kube, namespace).is_installed():
         yield Uninstall(kube, namespace, _say)
         return
     from gresgate import service

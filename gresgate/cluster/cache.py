@@ -105,19 +105,19 @@ class Cache(Generic[_R]):
 
         Other tasks run while it catches up. `old` is only ever a record that this listener has been told of.
         """
-        untold = dict(self._records)
+        undelivered = dict(self._records)
 
         def on_change(latest: _R, old: _R | None, new: _R | None) -> None:
-            if untold.pop(latest.key, None) is None:
+            if undelivered.pop(latest.key, None) is None:
                 listener(latest, old, new)
             elif new:
                 listener(latest, None, new)
 
         async with self._listeners.adding(on_change):
-            async for key in in_turns(list(untold)):
-                if key in untold:
-                    listener(record := untold.pop(key), None, record)
-            untold.clear()  # which frees its table
+            async for key in in_turns(list(undelivered)):
+                if key in undelivered:
+                    listener(record := undelivered.pop(key), None, record)
+            undelivered.clear()  # which frees its table
             yield
 
     def absorb(self, record: _R) -> _R:

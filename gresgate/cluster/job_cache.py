@@ -2,7 +2,7 @@
 
 Each poll makes one cheap list of all jobs' states, and a bounded number of single reads: first the jobs of live pods
 that may have changed, those of bound pods before the rest, then jobs never seen before, then some in rotation. The list
-names no users, so another's job is read once. An ended job is never read for a pod that has finished. The board only
+names no users, so another's job is read once. An ended job is never read for a pod that has finished. This cache only
 triggers. Whoever binds, deletes or cancels reads the job again.
 """
 

@@ -11,7 +11,7 @@ from gresgate.core.objects import switches
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.core.objects.pod import Pod
-from gresgate.core.objects.switches import SwitchBoard, Switches
+from gresgate.core.objects.switches import Switches, SwitchesConfigMap
 from gresgate.core.objects.volumes import StorageClass, StorageManifest, Volume, VolumeClaim
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool, pools_of
@@ -37,7 +37,9 @@ class Snapshot:
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.pool_claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
-        self.boards = Cache.of_one(kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchBoard)
+        self.switch_config = Cache.of_one(
+            kube, paths.namespaced("v1", namespace, "configmaps"), switches.NAME, SwitchesConfigMap
+        )
         self.volume_claims = Cache(kube, paths.VOLUME_CLAIMS, StorageManifest, VolumeClaim.of)
         self.volumes = Cache(kube, paths.VOLUMES, StorageManifest, Volume.of)
         self.storage_classes = Cache(kube, paths.STORAGE_CLASSES, StorageManifest, StorageClass.of)
@@ -48,7 +50,7 @@ class Snapshot:
             self.gpu_nodes,
             self.pools,
             self.pool_claims,
-            self.boards,
+            self.switch_config,
             self.volume_claims,
             self.volumes,
             self.storage_classes,
@@ -82,7 +84,7 @@ class Snapshot:
 
     @property
     def switches(self) -> Switches:
-        return board.data if (board := self.boards.get(switches.NAME)) else Switches()
+        return config_map.data if (config_map := self.switch_config.get(switches.NAME)) else Switches()
 
     def pools_of(self, node: Node) -> list[GpuPool]:
         if self.switches.uninstall:

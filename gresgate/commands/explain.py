@@ -19,8 +19,8 @@ from gresgate.core.report.explanation import (
     Evidence,
     Explanation,
     Question,
-    standing_of,
-    why_it_went,
+    verdict_of,
+    why_deleted,
 )
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
@@ -43,7 +43,7 @@ async def explain_pods(kube: Kube, namespace: str | None, name: str | None) -> l
     found = await kube.all(path, PodManifest, fieldSelector=f"metadata.name={name}" if name else "spec.nodeName=")
     if found or name is None:
         return [await _explain_pod(kube, manifest) for manifest in found]
-    if namespace and (verdict := why_it_went(await _events(kube, namespace, f"name={name}"))):
+    if namespace and (verdict := why_deleted(await _events(kube, namespace, f"name={name}"))):
         return [_explanation(namespace, name, verdict, Evidence())]
     raise NotFound(f"there is no pod {name} in {f'namespace {namespace}' if namespace else 'any namespace'}")
 
@@ -93,7 +93,7 @@ async def _explain_pod(kube: Kube, manifest: PodManifest) -> Explanation:
     namespace = pod.ref.namespace
     if pod.ours and pod.awaits_node:
         evidence = (await ask(kube, namespace, PROBE, Question(pod.key))).evidence
-    verdict = standing_of(manifest, await _events(kube, namespace, f"uid={pod.key}") if pod.node else ())
+    verdict = verdict_of(manifest, await _events(kube, namespace, f"uid={pod.key}") if pod.node else ())
     own = replace(evidence, slurm_job=pod.job, node=pod.node, pool=pod.pool)
     return _explanation(namespace, pod.ref.name, verdict, own)
 

@@ -25,7 +25,7 @@ _COLOURS = {1: "green", 2: "cyan", 4: "yellow"}
 
 class Status(Record, frozen=True, omit_defaults=False):
     pools: list[overview.PoolRow]
-    cloud_pools: list[overview.ClaimRow]
+    cloud_pools: list[overview.PoolClaimRow]
     nodes: list[overview.NodeRow]
     queue: list[overview.PodRow]
     hidden: list[str]  # what the user may not list
@@ -59,7 +59,7 @@ class StatusReader:
         records = sorted(snapshot.gpu_nodes, key=by_name) if snapshot.nodes in self._readable else []
         return Status(
             [overview.pool_row(pool) for pool in sorted(snapshot.pools, key=by_name)],
-            [overview.claim_row(claim) for claim in sorted(snapshot.pool_claims, key=by_name)],
+            [overview.pool_claim_row(claim) for claim in sorted(snapshot.pool_claims, key=by_name)],
             [overview.node_row(record, snapshot.nodes.get(record.key)) for record in records],
             [overview.pod_row(pod) for pod in sorted(snapshot.waiting, key=attrgetter("rank"))],
             self._hidden,
@@ -83,11 +83,11 @@ class StatusReader:
 
 def drawn(status: Status) -> RenderableType:
     pools = ((p.name, p.nodes, p.gpus, p.free_slices, p.problem) for p in status.pools)
-    claims = ((c.name, c.owner, c.phase, c.message) for c in status.cloud_pools)
+    cloud_pools = ((c.name, c.owner, c.phase, c.message) for c in status.cloud_pools)
     queue = ((p.pod, p.asks, _age(time.time() - p.created), p.job, p.reason, p.message) for p in status.queue)
     parts: list[RenderableType | None] = [
         table(("GPUPOOL", "NODES", "GPUS", "FREE SLICES", "PROBLEM"), pools) if status.pools else None,
-        table(("CLOUD POOL", "FOR", "PHASE", "PROGRESS"), claims) if status.cloud_pools else None,
+        table(("CLOUD POOL", "FOR", "PHASE", "PROGRESS"), cloud_pools) if status.cloud_pools else None,
         Text("\n").join(_node(node) for node in status.nodes if node.gpus or node.problem),
         table(("WAITING", "ASKS", "AGE", "JOB", "REASON", "WHY"), queue) if status.queue else Text("No pod waits."),
         Text(f"You may not list {', '.join(status.hidden)}.", "dim") if status.hidden else None,

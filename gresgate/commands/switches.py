@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from gresgate.core import durations
 from gresgate.core.errors import Invalid
 from gresgate.core.objects import switches
-from gresgate.core.objects.switches import SwitchBoard, Switches
+from gresgate.core.objects.switches import Switches, SwitchesConfigMap
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.kube.errors import Conflict, NotFound
@@ -15,7 +15,7 @@ from gresgate.kube.errors import Conflict, NotFound
 _STAND_IN = "gresgate.io/stand-in"
 
 
-class Panel:
+class SwitchClient:
     def __init__(self, kube: Kube, namespace: str) -> None:
         self._kube = kube
         self._namespace = namespace
@@ -23,8 +23,8 @@ class Panel:
         self._path = paths.named(self._collection, switches.NAME)
 
     async def is_installed(self) -> bool:
-        board = await self._kube.find(self._path, SwitchBoard)
-        return board is not None and _STAND_IN not in board.metadata.labels
+        config_map = await self._kube.find(self._path, SwitchesConfigMap)
+        return config_map is not None and _STAND_IN not in config_map.metadata.labels
 
     @asynccontextmanager
     async def standing_in(self) -> AsyncIterator[None]:
@@ -39,13 +39,13 @@ class Panel:
 
     async def read(self) -> Switches:
         try:
-            return (await self._kube.get(self._path, SwitchBoard)).data
+            return (await self._kube.get(self._path, SwitchesConfigMap)).data
         except NotFound:
             raise Invalid(f"gresgate is not installed in namespace {self._namespace}; name its own with -n") from None
 
     async def set(self, **values: str | None) -> None:
         await self.read()
-        await self._kube.patch(self._path, {"data": values}, SwitchBoard)
+        await self._kube.patch(self._path, {"data": values}, SwitchesConfigMap)
 
     async def pause(self, duration: str | None) -> str:
         minutes = durations.minutes(duration) if duration is not None else durations.UNLIMITED

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from gresgate.commands.switches import Panel
+from gresgate.commands.switches import SwitchClient
 from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.manifest import PodManifest
@@ -44,12 +44,12 @@ async def dependants(kube: Kube) -> list[Pod]:
 class Uninstall:
     def __init__(self, kube: Kube, namespace: str, say: Callable[[str], object]) -> None:
         self._kube = kube
-        self._panel = Panel(kube, namespace)
+        self._switches = SwitchClient(kube, namespace)
         self._say = say
         self._awaited = ""
 
     async def plan(self) -> list[Pod]:
-        if (await self._panel.read()).is_paused(time.time()):
+        if (await self._switches.read()).is_paused(time.time()):
             raise Unfinished("deletions are paused; run `gresgate resume` first")
         return await dependants(self._kube)
 
@@ -94,8 +94,8 @@ class Uninstall:
     async def _until_nothing_remains(self) -> None:
         self._awaited = "the service, which must be running, to answer"
         while True:
-            await self._panel.set(uninstall=(question := secrets.token_hex(4)))
-            while (seen := await self._panel.read()).answered != question:
+            await self._switches.set(uninstall=(question := secrets.token_hex(4)))
+            while (seen := await self._switches.read()).answered != question:
                 await asyncio.sleep(_POLL_SECONDS)
             if not seen.remaining:
                 return
@@ -120,7 +120,7 @@ class LateUninstall(Uninstall):
 
     async def run(self, end_pods: bool, seconds: float) -> None:
         await self._check_pods_may_end(end_pods)
-        async with self._panel.standing_in():
+        async with self._switches.standing_in():
             steps = asyncio.ensure_future(super().run(end_pods, seconds))
             reconcilers = asyncio.ensure_future(self._reconcile())
             try:
@@ -132,7 +132,10 @@ class LateUninstall(Uninstall):
                 await asyncio.wait((steps, reconcilers))
 
     async def _end(self, pod: Pod) -> None:
-        """A kubelet stops a pod's containers in time, but keeps the pod until an agent has unprepared its claim."""
+        """Deletes the pod, by force once its grace is over.
+
+        A kubelet stops a pod's containers in time, but keeps the pod until an agent has unprepared its ResourceClaim.
+        """
         await super()._end(pod)
         if pod.claim and pod.kill_time is not None and time.time() > pod.kill_time + _KILL_SECONDS:
             node = await self._kube.find(paths.named(paths.NODES, pod.node), NodeManifest)

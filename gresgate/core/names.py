@@ -30,10 +30,10 @@ LWS_SIZE = "leaderworkerset.sigs.k8s.io/size"
 OWN_PREFIX = "gresgate.io/"
 NEEDS_JOB = "gresgate.io/needs-job"
 JOB = "gresgate.io/slurm-job"
-TICKET = "gresgate.io/slurm-ticket"
+TICKET = "gresgate.io/slurm-ticket"  # a JobMembership: the pod's place in its job
 GRANTED_NODE = "gresgate.io/slurm-node"
 RUN = "gresgate.io/slurm-run"
-SETBACK = "gresgate.io/slurm-setback"
+SETBACK = "gresgate.io/slurm-setback"  # Retries: the jobs that the pod has given back
 BRAKE = "gresgate.io/brake"
 TOUCHED = "gresgate.io/touched"
 SLURM_LABEL = SLURM_TAINT = "gresgate.io/slurm"
@@ -48,8 +48,8 @@ POOL_LABELS = {"GKE": "cloud.google.com/gke-nodepool", "ClusterAPI": "node.clust
 
 DRIVER = "mig.gresgate.io"
 DEVICE_POOL = "on-demand"
-CLAIM_REFERENCE = "gresgate-mig"
-CLAIM_PREFIX = "gresgate-mig-"
+CLAIM_REFERENCE = "gresgate-mig"  # our entry in a pod's spec.resourceClaims
+CLAIM_PREFIX = "gresgate-mig-"  # of the names of our ResourceClaims
 
 MIG_PREFIX = "nvidia.com/mig-"
 WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")

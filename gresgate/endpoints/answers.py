@@ -28,21 +28,23 @@ class Answers:
         self._inventory = inventory
         self._settings = settings
 
-    def answer(self, question: Question, bearer: Pod) -> Answer:
-        """`bearer` is the dry-run pod, as admission would leave it."""
+    def answer(self, question: Question, dry_run_pod: Pod) -> Answer:
+        """`dry_run_pod` is the dry-run pod, as admission would leave it."""
         if not self._snapshot.is_synced:
             return Answer()
         if not question.uid:
-            newcomer = replace(bearer, created=self._snapshot.now())
+            newcomer = replace(dry_run_pod, created=self._snapshot.now())
             return Answer(self._forecast(newcomer, max(question.together, 1)), self._evidence(newcomer))
         pod = self._snapshot.pods.get(question.uid)
-        return Answer(evidence=self._evidence(pod)) if pod and pod.ref.namespace == bearer.ref.namespace else Answer()
+        return (
+            Answer(evidence=self._evidence(pod)) if pod and pod.ref.namespace == dry_run_pod.ref.namespace else Answer()
+        )
 
     def _evidence(self, pod: Pod) -> Evidence:
-        tenant, claim = self._settings.tenant(pod.ref.namespace), self._snapshot.pool_claims.get(pod.pool)
+        tenant, pool_claim = self._settings.tenant(pod.ref.namespace), self._snapshot.pool_claims.get(pod.pool)
         evidence = Evidence(slurm_user=tenant.user if tenant and pod.needs_job else "")
-        if claim:
-            evidence = replace(evidence, pool_progress=f"{claim.status.phase}: {claim.status.message}")
+        if pool_claim:
+            evidence = replace(evidence, pool_progress=f"{pool_claim.status.phase}: {pool_claim.status.message}")
         if not (pod.claim and pod.awaits_node):
             return evidence
         free, why = shortage(pod, self._inventory())
@@ -72,7 +74,7 @@ class Answers:
         order = order_for(pod, PoolWorkload("", None, together), self._inventory(), Machines(self._inventory()))
         if isinstance(order, Verdict):
             return order
-        claims = (claim.spec for claim in self._snapshot.pool_claims)
-        refusal = why_not_more(order.spec, order.provision, claims, self._settings.pools.providers)
+        specs = (pool_claim.spec for pool_claim in self._snapshot.pool_claims)
+        refusal = why_not_more(order.spec, order.provision, specs, self._settings.pools.providers)
         message = f"Unless idle nodes serve it, GpuPool {order.pool.key} would provide {order.spec.shapes[0]}"
         return refusal or Verdict(Reason.POOL_PROVISIONING, message)

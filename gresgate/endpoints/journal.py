@@ -24,7 +24,7 @@ class Journal:
         self.decisions: deque[Decision] = deque(maxlen=_KEPT)  # the latest first
 
     async def run(self) -> None:
-        async with self._snapshot.pods.watching(self._on_pod), self._snapshot.pool_claims.watching(self._on_claim):
+        async with self._snapshot.pods.watching(self._on_pod), self._snapshot.pool_claims.watching(self._on_pool_claim):
             await asyncio.Future()
 
     def _on_pod(self, pod: Pod, old: Pod | None, _new: Pod | None) -> None:
@@ -36,7 +36,7 @@ class Journal:
             if now and now != before:
                 self._note(str(pod.ref), *now)
 
-    def _on_claim(self, claim: NodePoolClaim, old: NodePoolClaim | None, _new: NodePoolClaim | None) -> None:
+    def _on_pool_claim(self, claim: NodePoolClaim, old: NodePoolClaim | None, _new: NodePoolClaim | None) -> None:
         if old and old.status.message != claim.status.message:
             self._note(claim.key, claim.status.reason, claim.status.message)
 

@@ -11,7 +11,7 @@ from operator import attrgetter
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.pod import Pod
-from gresgate.core.report.overview import claim_row, node_row, pod_row, pool_row
+from gresgate.core.report.overview import node_row, pod_row, pool_claim_row, pool_row
 from gresgate.endpoints.journal import Journal
 
 NODES_A_PAGE, ROWS = 24, 50
@@ -46,7 +46,7 @@ def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str
     pages = max(1, -(-len(records) // NODES_A_PAGE))
     page = min(page, pages - 1)
     shown = records[page * NODES_A_PAGE :][:NODES_A_PAGE]
-    claims = [claim for claim in snapshot.pool_claims if text in claim.key]
+    pool_claims = [claim for claim in snapshot.pool_claims if text in claim.key]
     with_jobs = (pod for job in snapshot.pods_of_job for pod in snapshot.pods_of_job[job] if not pod.finished)
     decisions = [decision._asdict() for decision in journal.decisions if text in decision.subject]
     return {
@@ -58,6 +58,6 @@ def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str
         "waiting": first(snapshot.waiting),
         "jobs": first(with_jobs),
         "pools": {"total": len(list(snapshot.pools)), "rows": [pool_row(pool) for pool in snapshot.pools]},
-        "claims": {"total": len(claims), "rows": [claim_row(claim) for claim in claims[:ROWS]]},
+        "claims": {"total": len(pool_claims), "rows": [pool_claim_row(claim) for claim in pool_claims[:ROWS]]},
         "decisions": {"total": len(decisions), "rows": decisions[:ROWS]},
     }

@@ -36,4 +36,4 @@ def _check_grant(pod: Pod, offered: Collection[str], inventory: Inventory) -> No
     node = inventory.nodes.get(pod.granted_node)
     others = (other for other in (node.pods.values() if node else ()) if other.node and other.key != pod.key)
     if any(other.job_in_use == pod.job and other.ticket == pod.ticket for other in others):
-        raise Unfit(f"another pod has this seat in Slurm job {pod.job}")
+        raise Unfit(f"another pod already has this node of Slurm job {pod.job}")

@@ -1,4 +1,7 @@
-"""One term of leadership. Each starts from the caches alone, with nothing remembered from an earlier one."""
+"""Starts the reconcilers for one term of leadership.
+
+Each term starts from the caches alone, with nothing remembered from an earlier one.
+"""
 
 import asyncio
 from collections.abc import Mapping

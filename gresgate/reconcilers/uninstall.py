@@ -1,4 +1,9 @@
-"""Tells `gresgate uninstall` what is left of this installation, for only the service can ask Slurm and the clouds."""
+"""Reports to `gresgate uninstall` what is left of this installation.
+
+Watches: the switches' ConfigMap, in which the command asks.
+Decides: what is still ours in Kubernetes, in Slurm and in the clouds. Only the service can ask the last two.
+Writes: the answer, into the same ConfigMap.
+"""
 
 from collections.abc import Iterable
 
@@ -6,7 +11,7 @@ from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
 from gresgate.core.objects import switches
 from gresgate.core.slurm.jobless import is_slurms
-from gresgate.core.slurm.nodes import marks_of
+from gresgate.core.slurm.nodes import ownership_markers
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.providers.api import CloudError, Provider
@@ -27,22 +32,22 @@ class UninstallReport:
         self._work: Work[None] = Work("farewell", self._reconcile, workers=1)
 
     async def run(self) -> None:
-        async with self._cluster.snapshot.boards.watching(lambda *_: self._work.add(None)):
+        async with self._cluster.snapshot.switch_config.watching(lambda *_: self._work.add(None)):
             await self._work.run()
 
     async def _reconcile(self, _: None) -> None:
-        boards = self._cluster.snapshot.boards
-        board = boards.get(switches.NAME)
-        if board is None or board.data.uninstall in ("", board.data.answered):
+        cache = self._cluster.snapshot.switch_config
+        config_map = cache.get(switches.NAME)
+        if config_map is None or config_map.data.uninstall in ("", config_map.data.answered):
             return
         try:
             left = [*self._in_kubernetes(), *await self._in_slurm(), *await self._in_clouds()]
         except (SlurmError, CloudError) as error:
             left = [f"whatever cannot be seen now: {error}"]
         remaining = ", ".join(left[:_NAMED]) + (f" and {len(left) - _NAMED} more" if len(left) > _NAMED else "")
-        answer = {"answered": board.data.uninstall, "remaining": remaining}
-        patch = {"metadata": {"resourceVersion": str(board.version)}, "data": answer}
-        await self._cluster.kube.patch(paths.named(boards.path, board.key), patch, Json)
+        answer = {"answered": config_map.data.uninstall, "remaining": remaining}
+        patch = {"metadata": {"resourceVersion": str(config_map.version)}, "data": answer}
+        await self._cluster.kube.patch(paths.named(cache.path, config_map.key), patch, Json)
 
     def _in_kubernetes(self) -> list[str]:
         snapshot = self._cluster.snapshot
@@ -57,7 +62,7 @@ class UninstallReport:
     async def _in_slurm(self) -> list[str]:
         if self._slurm is None:
             return []
-        reason, feature = marks_of(self._installation)
+        reason, feature = ownership_markers(self._installation)
         nodes, jobs = (await self._slurm.api.nodes()).values(), self._slurm.jobs.unended()
         return [
             *(["Slurm jobs that have not been read yet"] if jobs is None else (f"Slurm job {job.id}" for job in jobs)),

@@ -37,7 +37,7 @@ class Lease:
     async def run(self) -> None:
         try:
             while True:
-                while not await self._claim():
+                while not await self._try_acquire():
                     await asyncio.sleep(_RETRY)
                 async with asyncio.TaskGroup() as term:
                     self._note(held=True)
@@ -56,10 +56,10 @@ class Lease:
             while self._holder == self._identity:
                 async with asyncio.timeout(_RENEW_DEADLINE):
                     await asyncio.sleep(_RETRY)
-                    while not await self._claim() and self._holder == self._identity:
+                    while not await self._try_acquire() and self._holder == self._identity:
                         await asyncio.sleep(_RETRY / 4)
 
-    async def _claim(self) -> bool:
+    async def _try_acquire(self) -> bool:
         try:
             lease = await self._kube.find(paths.named(self._leases, _NAME), Json)
             if lease is None:

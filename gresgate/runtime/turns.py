@@ -3,7 +3,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
 
 _T = TypeVar("_T")
-_TURN = 50  # of the slowest items, a node's room, that takes about 3 ms
+_TURN = 50  # of the slowest items, a NodeInfo, that takes about 3 ms
 
 
 async def in_turns(items: Iterable[_T]) -> AsyncIterator[_T]:

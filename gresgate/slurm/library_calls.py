@@ -87,7 +87,7 @@ def submit(spec: JobSpec) -> int:
 
 
 def _submit(spec: JobSpec, account: pwd.struct_passwd) -> int:
-    settings, seat = spec.settings, spec.seat
+    settings, per_node = spec.settings, spec.seat
     fields = {
         "name": spec.name,
         "comment": str(spec.tag),
@@ -99,11 +99,11 @@ def _submit(spec: JobSpec, account: pwd.struct_passwd) -> int:
         "nodes": spec.nodes,
         "ntasks": spec.nodes,
         "ntasks_per_node": 1,
-        "cpus_per_task": seat.cpus,
-        "memory_per_node": seat.mebibytes,
-        "gres_per_node": {str(item).rpartition(":")[0]: item.units for item in seat.gres},
-        "resource_sharing": _SHARING.get(seat.isolation),
-        "mcs_label": MCS_LABEL if seat.isolation == "MCS" else "",
+        "cpus_per_task": per_node.cpus,
+        "memory_per_node": per_node.mebibytes,
+        "gres_per_node": {str(item).rpartition(":")[0]: item.units for item in per_node.gres},
+        "resource_sharing": _SHARING.get(per_node.isolation),
+        "mcs_label": MCS_LABEL if per_node.isolation == "MCS" else "",
         "excluded_nodes": sorted(spec.excluded),
         "time_limit": "unlimited" if settings.timelimit == UNLIMITED else settings.timelimit,
         "partitions": settings.partition,

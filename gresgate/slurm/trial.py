@@ -34,7 +34,7 @@ class Request(Record, frozen=True):
     account: str = ""
     partition: str = ""
     qos: str = ""
-    seat: NodeResources = NodeResources()
+    resources: NodeResources = NodeResources()  # on its one node
     excluded: frozenset[str] = frozenset()
     external: bool = False
     minutes: int = 1  # its time limit; 0 leaves that to Slurm
@@ -69,7 +69,7 @@ def _submission(request: Request) -> dict[str, object]:
     """A placeholder's own, so that a job_submit plugin judges what it would judge for a pod."""
     settings = JobSettings(request.account, request.partition, request.qos, job_name=NAME, timelimit=request.minutes)
     spec = JobSpec(
-        Tag("", PodRef("", "", "")), request.user, settings, request.seat, 1, request.excluded, request.external
+        Tag("", PodRef("", "", "")), request.user, settings, request.resources, 1, request.excluded, request.external
     )
     job = {key: value for key, value in wire.submission(spec)["job"].items() if key != "argv"}
     job |= {"comment": "A trial, which never runs", "hold": True, **_deadline(request.minutes)}

@@ -139,7 +139,7 @@ def slurm_node(name: str, states: frozenset[str], gres: str, reason: str, featur
 
 
 def submission(spec: JobSpec) -> dict[str, Any]:
-    settings, seat = spec.settings, spec.seat
+    settings, per_node = spec.settings, spec.seat
     job = {
         "name": spec.name,
         "comment": str(spec.tag),
@@ -149,11 +149,11 @@ def submission(spec: JobSpec) -> dict[str, Any]:
         "minimum_nodes": spec.nodes,
         "maximum_nodes": spec.nodes,
         "tasks_per_node": 1,
-        "cpus_per_task": seat.cpus,
-        "memory_per_node": _number(seat.mebibytes),  # left out when zero, which Slurm reads as all of it
-        "tres_per_node": ",".join(f"gres/{item}" for item in seat.gres),
-        "shared": _SHARED.get(seat.isolation),
-        "mcs_label": MCS_LABEL if seat.isolation == "MCS" else "",
+        "cpus_per_task": per_node.cpus,
+        "memory_per_node": _number(per_node.mebibytes),  # left out when zero, which Slurm reads as all of it
+        "tres_per_node": ",".join(f"gres/{item}" for item in per_node.gres),
+        "shared": _SHARED.get(per_node.isolation),
+        "mcs_label": MCS_LABEL if per_node.isolation == "MCS" else "",
         "excluded_nodes": sorted(spec.excluded),
         "time_limit": _number(settings.timelimit),
         "account": settings.account,

@@ -18,7 +18,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _OFF_SLURM = msgspec.to_builtins(OFF_SLURM)
 
 
-def mutated(original: Json, needs: Needs, claim: str) -> Json:
+def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
     pod = _copy(original)
     metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
     _strip(metadata, spec)
@@ -37,7 +37,7 @@ def mutated(original: Json, needs: Needs, claim: str) -> Json:
         for label in names.POOL_LABELS.values():
             spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
     if needs.slices_in:
-        _add_claim(spec, claim, needs.slices_in)
+        _add_resource_claim(spec, resource_claim, needs.slices_in)
     for profile in needs.old_spellings:
         _rename_resource(spec, names.MIG_PREFIX + profile, names.MIG_PREFIX + usual_spelling(profile))
     return pod
@@ -110,8 +110,8 @@ def _allow_slurm_nodes(spec: Json) -> None:
                 affinity.pop(_REQUIRED, None)
 
 
-def _add_claim(spec: Json, claim: str, containers: tuple[str, ...]) -> None:
-    spec.setdefault("resourceClaims", []).append({"name": names.CLAIM_REFERENCE, "resourceClaimName": claim})
+def _add_resource_claim(spec: Json, resource_claim: str, containers: tuple[str, ...]) -> None:
+    spec.setdefault("resourceClaims", []).append({"name": names.CLAIM_REFERENCE, "resourceClaimName": resource_claim})
     for container in _containers(spec):
         if container.get("name") in containers:
             reference = {"name": names.CLAIM_REFERENCE, "request": container["name"]}

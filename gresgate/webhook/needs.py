@@ -39,7 +39,7 @@ def needs_of(
     """`pools` is None while they are not known."""
     meta, spec, tenant = pod.metadata, pod.spec, settings.tenant(namespace)
     demand, notes = demand_of(spec), job_notes(meta.labels | meta.annotations)
-    _refuse_borrowed_claims(spec)
+    _refuse_borrowed_resource_claims(spec)
     carved = () if tenant and tenant.mig == "Static" else demand.slices
     containers = tuple(dict.fromkeys(name for request in carved for name in request.containers))
     if containers:
@@ -81,7 +81,7 @@ def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterabl
     return True
 
 
-def _refuse_borrowed_claims(spec: PodSpec) -> None:
+def _refuse_borrowed_resource_claims(spec: PodSpec) -> None:
     for claim in spec.resource_claims:
         if claim.name != names.CLAIM_REFERENCE and claim.resource_claim_name.startswith(names.CLAIM_PREFIX):
             fix = f"ask for {names.MIG_PREFIX}PROFILE instead"
@@ -95,7 +95,9 @@ def _check_carvable(spec: PodSpec, demand: Demand, containers: tuple[str, ...]) 
             f"ask for the largest profile instead, such as {names.MIG_PREFIX}7g.80gb"
         )
     if len(containers) > _MAX_REQUESTS:
-        raise Invalid(f"{len(containers)} containers ask for slices, and one claim serves at most {_MAX_REQUESTS}")
+        raise Invalid(
+            f"{len(containers)} containers ask for slices, and one ResourceClaim serves at most {_MAX_REQUESTS}"
+        )
     rules = spec.node_rules
     wanted = [r for term in rules.required for r in term.match_expressions if (r.key, r.operator) == (_PRODUCT, "In")]
     for product in (spec.node_selector.get(_PRODUCT, ""), *(value for r in wanted for value in r.values)):

@@ -54,7 +54,7 @@ class _Changed(NamedTuple):
 def webhook_routes(
     settings: Settings,
     pools: Callable[[], Iterable[GpuPool] | None] = tuple,
-    explain: Explain = lambda _question, _bearer: Answer(),
+    explain: Explain = lambda _question, _dry_run_pod: Answer(),
     node_named: Callable[[str], Node | None] = lambda _: None,
 ) -> APIRouter:
     routes, observing = APIRouter(), settings.observe_only
@@ -94,12 +94,12 @@ def _admit(
     asked: _Request, manifest: PodManifest, settings: Settings, pools: Iterable[GpuPool] | None, explain: Explain
 ) -> _Changed:
     needs = needs_of(manifest, asked.namespace, asked.user_info.username, settings, pools)
-    # A pod has no UID yet, and may have no name, so its claim's name is random.
+    # A pod has no UID yet, and may have no name, so its ResourceClaim's name is random.
     admitted = mutated(asked.object or {}, needs, names.CLAIM_PREFIX + secrets.token_hex(10))
     if asked.dry_run and (question := manifest.metadata.annotations.get(QUESTION)):
         admitted["metadata"]["namespace"] = asked.namespace
-        bearer = Pod.of(msgspec.convert(admitted, PodManifest))
-        answer = explain(msgspec.json.decode(question, type=Question), bearer)
+        dry_run_pod = Pod.of(msgspec.convert(admitted, PodManifest))
+        answer = explain(msgspec.json.decode(question, type=Question), dry_run_pod)
         raise Invalid(ANSWER + msgspec.json.encode(answer).decode())
     return _Changed(admitted, needs.warnings)
 

@@ -171,7 +171,7 @@ async def test_a_pending_job_can_be_offered_more_nodes(slurm, spec, remaining):
     assert (job.nodes, job.excluded) == (("hpc-1",), remaining)
 
 
-async def test_a_gang_holds_one_seat_on_each_node(slurm, spec):
+async def test_a_gang_holds_the_same_resources_on_each_node(slurm, spec):
     job = await running(slurm, spec, nodes=2, seat=NodeResources(4, 2048, (Gres("gpu", "h100", 1),)))
     assert job.nodes == ("hpc-0", "hpc-1")
 

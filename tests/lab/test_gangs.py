@@ -71,7 +71,7 @@ def test_a_labelled_gang_starts_only_when_whole_and_ends_as_one(hpc, slurm):
     wait_for(lambda: not hpc.pods(), "the gang to go")
 
 
-def test_a_job_outlives_its_first_pod_and_a_replacement_takes_the_seat(lab, hpc, slurm):
+def test_a_job_outlives_its_first_pod_and_a_replacement_takes_its_node(lab, hpc, slurm):
     for name in "ab":
         hpc.create(name, GPU, gang("g", 2))
     job = assert_one_job(hpc, slurm, 2)

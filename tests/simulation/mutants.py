@@ -66,7 +66,7 @@ MUTANTS = {
     ),
     "unknown is taken for gone": Mutant("gresgate.slurm.api:look_up", "Unknown(str(error))", "Gone()", 328),
     "a job label is written unconditionally": Mutant(
-        "gresgate.reconcilers.slurm.submitter:Submitter.seat",
+        "gresgate.reconcilers.slurm.submitter:Submitter.assign",
         "await self._cluster.pods.patch_metadata(pod,",
         "await self._cluster.pods.patch_metadata(replace(pod, version=''),",
         39,

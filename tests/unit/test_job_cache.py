@@ -55,11 +55,11 @@ class Site:
 
     @asynccontextmanager
     async def polled(self):
-        board = JobCache(self, SimpleNamespace(now=now, pods=self.pods, pods_of_job=self.pods_of_job), "prod", POLL)
-        polling = asyncio.create_task(board.run())
+        cache = JobCache(self, SimpleNamespace(now=now, pods=self.pods, pods_of_job=self.pods_of_job), "prod", POLL)
+        polling = asyncio.create_task(cache.run())
         await asyncio.sleep(10)
         self.reads.clear()
-        yield board
+        yield cache
         polling.cancel()
 
     async def outage(self):
@@ -91,22 +91,22 @@ async def test_finished_pods_and_strangers_jobs_cost_no_reads_at_rest_or_after_a
 @in_virtual_time
 async def test_after_an_outage_one_read_shows_that_the_strangers_jobs_are_the_same(site):
     strangers = site.add(300, "RUNNING")
-    async with site.polled() as board:
+    async with site.polled() as cache:
         await site.outage()
         await asyncio.sleep(10)
-        assert (site.reads, board.unended()) == ([strangers[-1]], [])
+        assert (site.reads, cache.unended()) == ([strangers[-1]], [])
 
 
 @in_virtual_time
 async def test_a_strangers_id_that_is_ours_after_slurm_lost_its_state_is_found(site):
     strangers = site.add(3, "RUNNING")
-    async with site.polled() as board:
+    async with site.polled() as cache:
         await site.outage()
         for job_id in strangers:
             site.change(job_id, submit_time=2)
         site.change(1, tag=Tag("prod", PodRef("team", "pod", "uid")), tag_is_command=True)
         await asyncio.sleep(2)
-        assert board.unended() == [site.jobs[1]]
+        assert cache.unended() == [site.jobs[1]]
 
 
 @in_virtual_time
@@ -126,11 +126,11 @@ async def test_after_an_outage_a_bound_pods_ended_job_is_read_first(site):
 async def test_every_grace_time_preemption_among_a_thousand_pods_is_seen_in_six_seconds(site):
     site.add(500, "PENDING", node="")
     running = site.add(1000, "RUNNING", node="n")
-    async with site.polled() as board:
+    async with site.polled() as cache:
         for job_id in running:
             site.change(job_id, preempted=True)
         await asyncio.sleep(6)
-        assert {board.view(job_id).phase for job_id in running} == {Phase.ENDED}
+        assert {cache.view(job_id).phase for job_id in running} == {Phase.ENDED}
 
 
 @in_virtual_time

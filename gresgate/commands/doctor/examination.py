@@ -10,7 +10,7 @@ from gresgate.commands.doctor.nodes import gpu_nodes
 from gresgate.commands.doctor.slurm import slurm
 from gresgate.commands.doctor.trial import Trial, run_pods
 from gresgate.commands.installed import installed_settings
-from gresgate.commands.switches import Panel
+from gresgate.commands.switches import SwitchClient
 from gresgate.config import Settings, load_settings, settings_from
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.node import Node, NodeManifest
@@ -29,7 +29,7 @@ async def examine(
         try:
             nodes = [Node.of(manifest) for manifest in await kube.all(paths.NODES, NodeManifest)]
             installed = await installed_settings(kube, namespace, overrides, Path(scratch))
-            running = installed if await Panel(kube, namespace).is_installed() else None
+            running = installed if await SwitchClient(kube, namespace).is_installed() else None
         except Denied as error:
             return [*findings, Finding("nodes", "skipped", str(error), _RIGHTS)]
         settings = load_settings(config, overrides) if config else installed

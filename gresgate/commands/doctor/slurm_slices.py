@@ -57,7 +57,7 @@ def _others(setup: Setup, associations: Sequence[Association] | None) -> list[As
 def _attempts(setup: Setup, others: Iterable[Association]) -> list[tuple[Request, bool]]:
     """One job for each case that Slurm may tell apart, and whether a limit of 0 binds it. Those without come first."""
     mig, cases = setup.settings.mig_gres, {}
-    seat = NodeResources(gres=(Gres(mig, "", 1),))
+    resources = NodeResources(gres=(Gres(mig, "", 1),))
     partitions = [partition for name, partition in setup.partitions.items() if setup.nodes_with(mig, name)]
     for other in others:
         limited = other.gres_per_job.get(mig) == 0
@@ -65,7 +65,7 @@ def _attempts(setup: Setup, others: Iterable[Association]) -> list[tuple[Request
             for qos in other.qos or ("",):
                 case = (partition.name, qos, limited, other.account if partition.lists_accounts else "")
                 if case not in cases:
-                    request = Request(other.user, other.account, partition.name, qos, seat)
+                    request = Request(other.user, other.account, partition.name, qos, resources)
                     cases[case] = setup.as_placeholder(request, setup.nodes_with(mig, partition.name)), limited
     return sorted(cases.values(), key=lambda attempt: attempt[1])
 
@@ -76,7 +76,7 @@ async def _is_for_the_gres(try_job: TryJob, request: Request, rejected: Rejected
         return True
     if limited and rejected.number == trial.OVER_A_LIMIT:
         return True
-    plain = replace(request, partition="", seat=NodeResources(), excluded=frozenset())
+    plain = replace(request, partition="", resources=NodeResources(), excluded=frozenset())
     return isinstance(await try_job(plain), Accepted)
 
 

@@ -112,12 +112,12 @@ class _TenantCheck:
         if not (nodes := self._setup.nodes_with(gres, choice.partition)):
             return Rejected(trial.NO_SUCH_NODES, "None of the partition's nodes is a node of Kubernetes")
         if (choice, gres) not in self._tried:
-            seat = NodeResources(
+            resources = NodeResources(
                 mebibytes=self._tenant.default_memory or 0,
                 gres=(Gres(gres, "", 1),) if gres else (),
                 isolation=self._tenant.isolation if gres == "gpu" else "None",
             )
-            request = Request(self._tenant.user, *choice, seat=seat, minutes=self._minutes)
+            request = Request(self._tenant.user, *choice, resources=resources, minutes=self._minutes)
             self._tried[choice, gres] = await self._try_job(self._setup.as_placeholder(request, nodes))
         return self._tried[choice, gres]
 

@@ -17,7 +17,7 @@ from gresgate.core.objects.records import Resource
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.reasons import Reason
 from gresgate.core.report.advice import ADVICE
-from gresgate.core.report.explanation import standing_of
+from gresgate.core.report.explanation import verdict_of
 from gresgate.core.slurm.jobless import is_slurms
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
@@ -88,7 +88,7 @@ async def _run(kube: Kube, namespace: str, resource: str, trial: Trial) -> Findi
         return Finding(
             "trial-pod", "ok", f"{subject} ran on {pod.node}" + (f", as Slurm job {pod.job}" * pod.needs_job)
         )
-    verdict = standing_of(manifest, ())
+    verdict = verdict_of(manifest, ())
     message = f"{subject} did not start in {trial.seconds:g} s: {verdict.message}"
     if verdict.reason in _BUSY:
         return Finding("trial-pod", "skipped", message, "Try again when a GPU is free, or raise --timeout.")

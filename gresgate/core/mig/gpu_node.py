@@ -54,7 +54,7 @@ class Allocation(Place, frozen=True):
 
     pod: PodRef
     containers: tuple[str, ...]
-    claim: str
+    claim: str  # the name of the pod's ResourceClaim
     attempt: str  # new for each try to bind, so that a sweep that saw an older one fails
 
 

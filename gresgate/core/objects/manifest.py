@@ -145,13 +145,13 @@ class PodSpec(Record, frozen=True):
 
     def constraints(self, namespace: str) -> Constraints:
         spread = (each for each in self.topology_spread_constraints if each.when_unsatisfiable == "DoNotSchedule")
-        claims = (volume.persistent_volume_claim for volume in self.volumes)
+        volume_claims = (volume.persistent_volume_claim for volume in self.volumes)
         ports = (port for container in self.lasting for port in container.ports if port.host_port)
         others = list(self._left_to_the_scheduler())
         return Constraints(
             tuple(AntiAffinity(t.pods(namespace), t.topology_key) for t in self.affinity.pod_anti_affinity.required),
             tuple(each.constraint(namespace) for each in spread),
-            tuple(claim.claim_name for claim in claims if claim),
+            tuple(claim.claim_name for claim in volume_claims if claim),
             tuple(f"{port.host_port}/{port.protocol}" for port in ports if not port.host_ip),
             zlib.crc32(msgspec.json.encode(others)) if others else 0,
         )

@@ -1,4 +1,4 @@
-"""A job has one seat on each of its nodes, and each seat takes one pod."""
+"""What a Slurm job holds on each of its nodes. Each node takes one pod."""
 
 from typing import Literal
 

@@ -35,14 +35,14 @@ class PodRef(Record, frozen=True):
 
 
 class JobMembership(Record, frozen=True, omit_defaults=False):
-    """A pod's right to a job. `owner` is the pod that the job was submitted for: itself, or its gang's first."""
+    """A pod's place in a Slurm job. It is stored on the pod, so its keys keep their spelling."""
 
-    owner: str
+    owner: str  # the UID of the pod that the job was submitted for: this one, or its gang's first
     user: str
     gang: str = ""
-    seat: int = 0
-    seats: int = 1
-    shape: NodeResources = NodeResources()
+    seat: int = 0  # the index of the pod's node among the job's nodes
+    seats: int = 1  # the job's node count
+    shape: NodeResources = NodeResources()  # what the job holds on each node
     v: int = names.FORMAT
 
 
@@ -78,13 +78,13 @@ class Pod(Record, frozen=True):
     priority: int = 0
     demand: Demand = Demand()
     rules: NodeRules = NodeRules()
-    claim: str = ""
+    claim: str = ""  # the name of its ResourceClaim, which only a pod with carved slices has
     node: str = ""
     finished: bool = False
     gates: tuple[str, ...] = ()
     grace: int = 30
     kill_time: float | None = None  # set once the pod is being deleted: when its grace ends
-    shown: tuple[str, str] | None = None  # the reason and message with which it is said to wait
+    shown: tuple[str, str] | None = None  # the reason and message of its Admitted condition, while that is false
     unschedulable: str = ""  # the scheduler's last complaint
     disrupted: bool = False
     disruption: tuple[str, str] | None = None
@@ -94,11 +94,11 @@ class Pod(Record, frozen=True):
     notes: dict[str, str] = {}  # the labels and annotations that concern its job or its gang
     deadline_seconds: int | None = None
     job: int | None = None
-    ticket: JobMembership | None = None
-    granted_node: str = ""
+    ticket: JobMembership | None = None  # its place in that job
+    granted_node: str = ""  # the node that its running job holds for it
     run: Run | None = None
-    setback: Retries = Retries()
-    brake: str = ""
+    setback: Retries = Retries()  # the jobs that it has given back, for the back-off
+    brake: str = ""  # whether its deletion is held or confirmed, after Slurm has lost many jobs
 
     needs_pool: bool = False
     pool: str = ""  # the name that its workload's pool has, or would have

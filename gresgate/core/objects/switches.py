@@ -24,5 +24,5 @@ class Switches(Record, frozen=True):
         return now < end
 
 
-class SwitchBoard(Resource, frozen=True):
+class SwitchesConfigMap(Resource, frozen=True):
     data: Switches = Switches()

@@ -76,7 +76,7 @@ def next_step(facts: Facts, timing: PoolTiming) -> Step:
     status = replace(status, unneeded_since=None if needed else status.unneeded_since or facts.now)
     if facts.foreign:
         taken = Verdict(Reason.POOL_FAILED, "The cloud has a pool of this name that this installation did not make")
-        return Step(_saying(status, taken)) if needed else Step(status, Action.CLOSE)
+        return Step(_with_verdict(status, taken)) if needed else Step(status, Action.CLOSE)
     if cloud is None:
         return _without_pool(facts, status, timing)
     if cloud.state is CloudState.UNCLEAR:
@@ -97,7 +97,7 @@ def next_step(facts: Facts, timing: PoolTiming) -> Step:
     if cause:
         held = "it stays while pods run on it" if facts.busy else "an admin has paused deletions"
         held = f"the annotation {names.PROTECT} keeps it" if facts.protected else held
-        status = _saying(status, Verdict(cause.reason, f"{cause.message}, but {held}"))
+        status = _with_verdict(status, Verdict(cause.reason, f"{cause.message}, but {held}"))
     return Step(status, Action.UNCORDON if facts.cordoned_by_us else Action.NOTHING)
 
 
@@ -120,7 +120,7 @@ def _without_pool(facts: Facts, status: ClaimStatus, timing: PoolTiming) -> Step
         return Step(status)
     if not facts.may_create:
         return Step(
-            _saying(status, Verdict(Reason.POOL_PAUSED, f"GpuPool {facts.claim.spec.gpu_pool} creates no nodes"))
+            _with_verdict(status, Verdict(Reason.POOL_PAUSED, f"GpuPool {facts.claim.spec.gpu_pool} creates no nodes"))
         )
     creating = Verdict(Reason.POOL_PROVISIONING, f"The cloud is creating {shape}")
     launch = {"launched": shape, "hash": shape.hash, "operation": ""}
@@ -215,8 +215,8 @@ def _without_launch(status: ClaimStatus) -> ClaimStatus:
 
 def _entering(status: ClaimStatus, phase: Phase, now: float, verdict: Verdict, **changes: Any) -> ClaimStatus:
     since = status.since if status.phase is phase and status.since else now
-    return _saying(replace(status, phase=phase, since=since, **changes), verdict)
+    return _with_verdict(replace(status, phase=phase, since=since, **changes), verdict)
 
 
-def _saying(status: ClaimStatus, verdict: Verdict) -> ClaimStatus:
+def _with_verdict(status: ClaimStatus, verdict: Verdict) -> ClaimStatus:
     return replace(status, reason=verdict.reason, message=verdict.message)

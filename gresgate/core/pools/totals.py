@@ -16,9 +16,9 @@ def free_slices(layouts: Counter[Layout]) -> dict[str, int]:
     return dict(sorted(free.items()))
 
 
-def overlaps(name: str, contests: Iterable[tuple[str, ...]]) -> str:
-    """Each contest lists the pools that select one node, the winner first."""
-    tally = Counter(pools for pools in contests if name in pools)
+def overlaps(name: str, selections: Iterable[tuple[str, ...]]) -> str:
+    """Each selection lists the pools that select one node, the winner first."""
+    tally = Counter(pools for pools in selections if name in pools)
     return "; ".join(
         f"{' and '.join(pools)} select the same {nodes} node(s), and {pools[0]} has them"
         for pools, nodes in sorted(tally.items())

@@ -49,7 +49,7 @@ class Explanation(Record, frozen=True, omit_defaults=False):
     next: str
 
 
-def standing_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:
+def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:
     """`events` are reasons and messages, the latest last."""
     pod, status = Pod.of(manifest), manifest.status
     if pod.finished:
@@ -73,7 +73,7 @@ def standing_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Ver
     return Verdict(Reason.ADMITTED, f"The pod is with the scheduler {manifest.spec.scheduler_name}")
 
 
-def why_it_went(events: Sequence[tuple[str, str]]) -> Verdict | None:
+def why_deleted(events: Sequence[tuple[str, str]]) -> Verdict | None:
     ends = (Reason.JOB_ENDED, Reason.JOB_VANISHED, Reason.JOB_LABEL_LOST, Reason.GANG_TIMED_OUT, Reason.SLICE_LOST)
     return next((_known(reason, f"The pod was deleted: {why}") for reason, why in events[::-1] if reason in ends), None)
 

@@ -54,7 +54,7 @@ class PoolRow(_Row, frozen=True):
     problem: str
 
 
-class ClaimRow(_Row, frozen=True):
+class PoolClaimRow(_Row, frozen=True):
     name: str
     owner: str
     phase: str
@@ -79,10 +79,10 @@ def pool_row(pool: GpuPool) -> PoolRow:
     return PoolRow(pool.key, status.nodes, status.gpus, status.free_slices, status.problem)
 
 
-def claim_row(claim: NodePoolClaim) -> ClaimRow:
+def pool_claim_row(claim: NodePoolClaim) -> PoolClaimRow:
     owner = claim.spec.owner
     subject = "/".join(filter(None, (claim.spec.namespace, owner.name if owner else "")))
-    return ClaimRow(claim.key, subject, claim.status.phase, claim.status.message)
+    return PoolClaimRow(claim.key, subject, claim.status.phase, claim.status.message)
 
 
 def _gpu_row(record: GpuNode, gpu: Gpu) -> GpuRow:

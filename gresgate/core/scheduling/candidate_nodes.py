@@ -32,7 +32,7 @@ class CandidateNodes(NamedTuple):
 
 
 def candidates_for(
-    pods: Sequence[Pod], seats: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory
+    pods: Sequence[Pod], node_count: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory
 ) -> CandidateNodes:
     searches = [(pod, Search(pod, cluster)) for pod in {pod.signature: pod for pod in pods}.values()]
     lasting: list[Obstacle] = []
@@ -48,10 +48,10 @@ def candidates_for(
                 later.add(name)
     # A job is either a batch job or an external one, and a batch job is the safer kind.
     with_slurmd = {name for name in possible if not nodes.slurm_nodes[name].external}
-    external = len(with_slurmd) < seats
-    offered = frozenset(possible - with_slurmd if external else with_slurmd)
-    preferred = offered - later if len(offered - later) >= seats else offered
-    return CandidateNodes(offered, preferred, external, min(lasting, key=attrgetter("distance"), default=None))
+    external = len(with_slurmd) < node_count
+    usable = frozenset(possible - with_slurmd if external else with_slurmd)
+    preferred = usable - later if len(usable - later) >= node_count else usable
+    return CandidateNodes(usable, preferred, external, min(lasting, key=attrgetter("distance"), default=None))
 
 
 def may_clash(pod: Pod, other: Pod) -> bool:

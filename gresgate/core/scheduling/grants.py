@@ -31,27 +31,32 @@ def why_pending(job: Job, now: float) -> Verdict:
     return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")
 
 
-def exclusions_for(job: Job, offer: CandidateNodes, nodes: NodeMap) -> frozenset[str] | None:
+def exclusions_for(job: Job, candidates: CandidateNodes, nodes: NodeMap) -> frozenset[str] | None:
     """What a pending job should exclude, or None if it does so already.
 
     A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
     """
-    excluded = frozenset(nodes.slurm_nodes) - offer.possible | (job.excluded & (offer.possible - offer.preferred))
+    excluded = frozenset(nodes.slurm_nodes) - candidates.possible | (
+        job.excluded & (candidates.possible - candidates.preferred)
+    )
     return None if excluded == job.excluded & nodes.slurm_nodes.keys() else excluded
 
 
 def why_unusable(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
     """No pod of a running job is let go to its node until all of them can be."""
-    tickets = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
-    if not any(pod.node for pod in members) and len({ticket.seat for ticket in tickets}) < tickets[0].seats:
+    memberships = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
+    if (
+        not any(pod.node for pod in members)
+        and len({membership.seat for membership in memberships}) < memberships[0].seats
+    ):
         return UnusableGrant(
             Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing")
         )
-    holdups = (_holdup_at_its_node(job, pod, nodes, inventory) for pod in members if pod.awaits_node)
-    return max(filter(None, holdups), key=lambda holdup: holdup.lasting, default=None)
+    problems = (_why_node_is_unusable(job, pod, nodes, inventory) for pod in members if pod.awaits_node)
+    return max(filter(None, problems), key=lambda problem: problem.lasting, default=None)
 
 
-def _holdup_at_its_node(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
+def _why_node_is_unusable(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
     name = job.node_for(pod) or ""
     message = f"Slurm job {job.id} runs on {name}, which cannot take pod {pod.ref.name}"
     if (node := nodes.nodes.get(name)) is None:

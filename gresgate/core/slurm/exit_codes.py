@@ -20,4 +20,4 @@ def exit_code_of(finished: Iterable[Pod]) -> int | None:
     for _, (exit_code, _) in sorted(last.items()):
         if exit_code:
             return exit_code
-    return 0 if any(seats == len(last) for _, seats in last.values()) else None
+    return 0 if any(node_count == len(last) for _, node_count in last.values()) else None

@@ -34,7 +34,7 @@ def reading_sizes() -> Iterator[None]:
 
 
 def joins_by_label(labels: Mapping[str, str]) -> bool:
-    """Such a gang's size counts every pod with the label, so each gets a seat, with or without a GPU."""
+    """Such a gang's size counts every pod with the label, so each gets a node of its job, with or without a GPU."""
     return names.GANG in labels or names.POD_GROUP in labels
 
 

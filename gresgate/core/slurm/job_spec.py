@@ -22,7 +22,7 @@ class JobSpec(Record, frozen=True):
     tag: Tag
     user: str
     settings: JobSettings = JobSettings()
-    seat: NodeResources = NodeResources()
+    seat: NodeResources = NodeResources()  # what it asks for on each node
     nodes: int = 1
     excluded: frozenset[str] = frozenset()
     external: bool = False
@@ -35,7 +35,7 @@ class JobSpec(Record, frozen=True):
 def resources_for(
     pods: Sequence[Pod], settings: JobSettings, tenant: Tenant, mig_gres: str, nodes: Iterable[SlurmNode]
 ) -> NodeResources:
-    """Every seat is as large as the largest pod. Annotations may add to what the pods ask for, never take away."""
+    """Returns what the job asks for on each node: enough for the largest pod. Annotations can only add to that."""
     types = {gres.type for node in nodes for gres in node.gres if gres.name == "gpu"}
     needed: Counter[tuple[str, str]] = Counter()
     for pod in pods:

@@ -101,8 +101,8 @@ class Job(Record, frozen=True):
         return bool(self.made_by(installation) and self.tag and pod.ticket and self.tag.owner.uid == pod.ticket.owner)
 
     def node_for(self, pod: Pod) -> str | None:
-        seat = pod.ticket.seat if pod.ticket else -1
-        return self.nodes[seat] if 0 <= seat < len(self.nodes) else None
+        index = pod.ticket.seat if pod.ticket else -1
+        return self.nodes[index] if 0 <= index < len(self.nodes) else None
 
 
 class Gone(Record, frozen=True):

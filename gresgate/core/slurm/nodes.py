@@ -29,7 +29,7 @@ class SlurmNode(Record, frozen=True):
         return not self.states.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING"))
 
 
-def marks_of(installation: str) -> tuple[str, str]:
+def ownership_markers(installation: str) -> tuple[str, str]:
     """How the reason of our drains starts, and the feature of the nodes that we register."""
     return f"gresgate/{installation}:", f"gresgate-{installation}"
 
@@ -52,14 +52,14 @@ class NodeMap:
         by_short_name = defaultdict(list)
         for name in slurm_nodes:
             by_short_name[_short(name)].append(name)
-        claimants = defaultdict(list)
+        matching = defaultdict(list)
         for node in nodes:
             for name in by_short_name.get(_short(labelled_name(node) or node.name), ()):
                 if goes_by(node, name):
-                    claimants[name].append(node)
+                    matching[name].append(node)
         # A name that two nodes answer to maps to neither, yet both may be Slurm's and are kept free of other pods.
-        self.in_slurm = {node.name for found in claimants.values() for node in found}
-        self.nodes = {name: found[0] for name, found in claimants.items() if len(found) == 1}
+        self.in_slurm = {node.name for found in matching.values() for node in found}
+        self.nodes = {name: found[0] for name, found in matching.items() if len(found) == 1}
         self.slurm_names = {node.name: name for name, node in self.nodes.items()}
 
 

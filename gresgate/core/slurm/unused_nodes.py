@@ -1,4 +1,4 @@
-"""The seats in a gang's jobs that no pod has."""
+"""Finds the nodes of a gang's jobs that no pod is assigned to."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,17 +10,22 @@ from gresgate.core.slurm.jobs import Gone, Job, JobView, Phase
 
 
 def unused_nodes(
-    seated: Iterable[Pod], view_of: Callable[[int], JobView | None], installation: str
+    members: Iterable[Pod], view_of: Callable[[int], JobView | None], installation: str
 ) -> Iterator[tuple[int, JobMembership]]:
-    """A terminating pod still has its seat. A job with only such pods is about to be cancelled, and takes no more."""
+    """Yields a job id and a membership for each such node.
+
+    A terminating pod still has its node. A job with only such pods is about to be cancelled, and takes no more.
+    """
     by_job: defaultdict[tuple[int, JobMembership], dict[int, Pod]] = defaultdict(dict)
-    for pod in seated:
+    for pod in members:
         if pod.ticket and pod.job_in_use and not pod.finished:
             by_job[pod.job_in_use, replace(pod.ticket, seat=0)][pod.ticket.seat] = pod
-    for (job_id, ticket), pods in by_job.items():
+    for (job_id, membership), pods in by_job.items():
         staying = next((pod for pod in pods.values() if pod.kill_time is None), None)
         if staying and not is_over(view_of(job_id), staying, installation):
-            yield from ((job_id, replace(ticket, seat=seat)) for seat in range(ticket.seats) if seat not in pods)
+            yield from (
+                (job_id, replace(membership, seat=index)) for index in range(membership.seats) if index not in pods
+            )
 
 
 def is_over(view: JobView | None, pod: Pod, installation: str) -> bool:

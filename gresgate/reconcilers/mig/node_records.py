@@ -1,4 +1,9 @@
-"""Gives each node of a GpuPool its GpuNode, whichever came first, and removes the GpuNode once it is empty."""
+"""Gives each node of a GpuPool its GpuNode, whichever came first, and removes the GpuNode once it is empty.
+
+Watches: nodes, GpuNodes, GpuPools, NodePoolClaims, pods, Slurm's nodes, and the uninstall switch.
+Decides: which GpuPool has the node (`core.pools.gpu_pool`), whether it is carved, and whether it is Slurm's.
+Writes: GpuNodes, except their allocations and reservations, and the removal of stale MIG resources from a node.
+"""
 
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
@@ -28,15 +33,15 @@ class NodeRecords:
         async with AsyncExitStack() as watches:
             if self._slurm_map:
                 await watches.enter_async_context(self._slurm_map.listeners.adding(self._on_all))
-            await watches.enter_async_context(snapshot.nodes.watching(self._on_one))
-            await watches.enter_async_context(snapshot.gpu_nodes.watching(self._on_one))
+            await watches.enter_async_context(snapshot.nodes.watching(self._on_node))
+            await watches.enter_async_context(snapshot.gpu_nodes.watching(self._on_node))
             await watches.enter_async_context(snapshot.pools.watching(self._on_pool))
-            await watches.enter_async_context(snapshot.pool_claims.watching(self._on_claim))
-            await watches.enter_async_context(snapshot.boards.watching(self._on_all))
+            await watches.enter_async_context(snapshot.pool_claims.watching(self._on_pool_claim))
+            await watches.enter_async_context(snapshot.switch_config.watching(self._on_all))
             await watches.enter_async_context(snapshot.pods.watching(self._on_pod))
             await self._work.run()
 
-    def _on_one(self, latest: Node | GpuNode, *_: object) -> None:
+    def _on_node(self, latest: Node | GpuNode, *_: object) -> None:
         self._work.add(latest.key)
 
     def _on_all(self, *_: object) -> None:
@@ -46,8 +51,8 @@ class NodeRecords:
         if not (old and new) or old.spec != pool.spec:
             self._on_all()
 
-    def _on_claim(self, claim: NodePoolClaim, *_: object) -> None:
-        self._work.add_all(node.name for node in self._cluster.snapshot.nodes_of_pool[claim.key])
+    def _on_pool_claim(self, pool_claim: NodePoolClaim, *_: object) -> None:
+        self._work.add_all(node.name for node in self._cluster.snapshot.nodes_of_pool[pool_claim.key])
 
     def _on_pod(self, pod: Pod, *_: object) -> None:
         if (record := self._cluster.snapshot.gpu_nodes.get(pod.node)) and record.spec.leaving:
@@ -57,9 +62,9 @@ class NodeRecords:
         snapshot, ledger = self._cluster.snapshot, self._cluster.ledger
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
         pool = next(iter(snapshot.pools_of(node)), None) if node else None
-        claim = snapshot.pool_claims.get(node.provisioned) if node else None
+        pool_claim = snapshot.pool_claims.get(node.provisioned) if node else None
         # The swap that stops the carving also defeats a bind that has yet to allot, before the node is deleted.
-        carve = pool is not None and pool.spec.mig == "Dynamic" and not (claim and claim.retiring)
+        carve = pool is not None and pool.spec.mig == "Dynamic" and not (pool_claim and pool_claim.retiring)
         wanted = GpuNodeSpec(pool.key, carve, self._in_slurm(name, record)) if pool else GpuNodeSpec()
         if record and record.spec.pool != wanted.pool and not _is_empty(record, node, snapshot.pods_on[name]):
             wanted = replace(wanted, pool=record.spec.pool, leaving=True)
@@ -81,7 +86,10 @@ class NodeRecords:
         return name in self._slurm_map.current.in_slurm
 
     async def _remove_stale_resources(self, node: Node) -> None:
-        """A removed device plugin leaves its names at zero, and the kubelet fails every pod that asks for one."""
+        """Removes the MIG resources that a former device plugin left at zero.
+
+        The kubelet fails every pod that asks for one of them.
+        """
         if stale := dict.fromkeys(name for name, count in node.advertised_slices.items() if not count):
             patch = {
                 "metadata": {"resourceVersion": str(node.version)},
@@ -91,6 +99,9 @@ class NodeRecords:
 
 
 def _is_empty(record: GpuNode, node: Node | None, pods: Iterable[Pod]) -> bool:
-    """The last report of a node that no longer exists will never be corrected."""
+    """Says whether no slice and no live pod is left on the node.
+
+    The last report of a node that no longer exists will never be corrected, so it does not count.
+    """
     reported = node is not None and any(piece.pod_uid for piece in record.status.slices)
     return not (record.spec.allocations or reported) and all(pod.finished for pod in pods)

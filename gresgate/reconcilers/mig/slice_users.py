@@ -1,4 +1,9 @@
-"""Acts on what agents report of bound pods' slices: nudges a pod that is slow to start, evicts one that cannot."""
+"""Acts on what the agents report about the slices of bound pods.
+
+Watches: bound pods with carved slices, GpuNodes and nodes.
+Decides: by the agent's report since the node's last boot, whether a pod's slices are lost, delayed or still unused.
+Writes: deletes the pod, records an event, or touches the pod so that its kubelet tries again.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +14,7 @@ from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.runtime.work import Work
 
-# A kubelet that failed to prepare a claim tries again after a minute or more, but at once when the pod changes.
+# A kubelet that failed to prepare a ResourceClaim waits a minute or more to try again, unless the pod changes.
 _NUDGE_PAUSES = (1, 2, 4, 8, 16, 32)
 
 
@@ -24,7 +29,7 @@ class SliceUsers:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._nudging: dict[str, _Nudging] = {}
-        self._told: dict[str, str] = {}
+        self._recorded: dict[str, str] = {}  # the fault in each pod's last event
         self._work = Work("slice-users", self._reconcile)
 
     async def run(self) -> None:
@@ -49,11 +54,11 @@ class SliceUsers:
         fault = record and next((fault for fault in record.status.faults if fault.pod_uid == pod_uid), None)
         if pod and fault and fault.fatal:
             await self._cluster.pods.evict(pod, Verdict(Reason.SLICE_LOST, fault.message), max(pod.grace, 1))
-        elif pod and fault and self._told.get(pod_uid) != fault.message:
+        elif pod and fault and self._recorded.get(pod_uid) != fault.message:
             await self._cluster.pods.record_event(pod, Verdict(Reason.SLICE_DELAYED, fault.message))
-            self._told[pod_uid] = fault.message
+            self._recorded[pod_uid] = fault.message
         if not fault:
-            self._told.pop(pod_uid, None)
+            self._recorded.pop(pod_uid, None)
         if pod and record and not fault and _is_carved_but_unused(pod, record):
             return await self._nudge(pod, record.status.boot_id)
         self._nudging.pop(pod_uid, None)

@@ -1,7 +1,11 @@
 """Removes the allocations of pods that are gone, finished or not coming.
 
-It takes the GpuNode first, then reads the pod from the API server, and removes by compare-and-swap. A pod that is
-still unbound is changed first, which defeats a Binding in flight.
+Watches: GpuNodes, and the pods that have allocations.
+Decides: whether the pod runs on the node or may still be bound there, by a read from the API server.
+Writes: a GpuNode's allocations, by compare-and-swap.
+
+The order makes it safe: it takes the GpuNode first, then reads the pod, and then swaps. A pod that is still unbound is
+touched before the swap, which defeats a Binding in flight.
 """
 
 from gresgate.cluster.handles import Cluster
@@ -17,7 +21,7 @@ class Sweeper:
         self._cluster = cluster
         self._nodes_of: dict[str, set[str]] = {}
         self._first_seen: dict[str, dict[str, float]] = {}  # by node, then attempt
-        self._work = Work("sweeper", self._sweep)
+        self._work = Work("sweeper", self._reconcile)
 
     async def run(self) -> None:
         snapshot = self._cluster.snapshot
@@ -38,7 +42,7 @@ class Sweeper:
     def _on_pod(self, pod: Pod, _old: Pod | None, _new: Pod | None) -> None:
         self._work.add_all(self._nodes_of.get(pod.key, ()))
 
-    async def _sweep(self, node: str) -> float | None:
+    async def _reconcile(self, node: str) -> float | None:
         snapshot, seen = self._cluster.snapshot, self._first_seen.pop(node, {})
         record, now = snapshot.gpu_nodes.get(node), snapshot.now()
         if record is None:
@@ -55,6 +59,7 @@ class Sweeper:
         return min((max(seconds, 1) for ref, seconds in left.items() if ref not in dead), default=None)
 
     async def _is_dead(self, ref: PodRef, node: str, overdue: bool) -> bool:
+        """Says whether the pod's allocations on the node can go. It touches an unbound pod whose bind is overdue."""
         cached = self._cluster.snapshot.pods.get(ref.uid)
         if cached and cached.awaits_node and not overdue:
             return False

@@ -39,24 +39,26 @@ class DedicatedPools:
             self._naming.add(pod.key)
 
     async def _name(self, pod_uid: str) -> float | None:
+        """Labels a pod with the name of its workload's pool."""
         pod = self._snapshot.pods.get(pod_uid)
         if pod is None or pod.pool or not pod.awaits_pool:
             return None
-        tenancy = await self._tenancy(pod)
-        if isinstance(tenancy, Verdict):
-            self._gate.report(pod, tenancy)
+        workload = await self._workload_of(pod)
+        if isinstance(workload, Verdict):
+            self._gate.report(pod, workload)
             return _REREAD_SECONDS
-        await self._cluster.pods.patch_metadata(pod, {names.POOL: tenancy.pool})
+        await self._cluster.pods.patch_metadata(pod, {names.POOL: workload.pool})
         return None
 
     async def _describe(self, name: str) -> float | None:
+        """Passes to the gate what the owners of the pool's largest waiting pod ask for."""
         if not (waiting := [pod for pod in self._snapshot.pods_of_pool[name] if pod.awaits_pool]):
             return None
         largest = max(waiting, key=lambda pod: (pod.gated, pod.demand.gpus, pod.created, pod.ref.name))
-        self._gate.describe(largest, await self._tenancy(largest))
+        self._gate.describe(largest, await self._workload_of(largest))
         return _REREAD_SECONDS
 
-    async def _tenancy(self, pod: Pod) -> PoolWorkload | Verdict:
+    async def _workload_of(self, pod: Pod) -> PoolWorkload | Verdict:
         lineage = await self._owners.of(pod)
         if lineage.orphaned:
             return Verdict(Reason.POOL_NOT_ALLOWED, "No pool is made for the pod, for its owner is being deleted")

@@ -24,7 +24,7 @@ _CANNOT_USE_A_POOL = (Reason.POOL_NOT_ALLOWED, Reason.VOLUME_NOT_READY, Reason.U
 
 
 class PoolFacts:
-    """A read that fails raises, and so nothing is decided."""
+    """Reads the `Facts` of a NodePoolClaim. A read that fails raises, and so nothing is decided."""
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         self._kube = cluster.kube
@@ -53,7 +53,10 @@ class PoolFacts:
         return facts if facts.awaited or facts.busy else facts._replace(owner=await self._owner(claim))
 
     async def confirmed(self, facts: Facts) -> Facts:
-        """Pods are read last, for by then the nodes were seen closed. Other schedulers' pods count too."""
+        """Reads the pool's nodes and pods again, from the API server.
+
+        Pods are read last, for by then the nodes were seen closed. Other schedulers' pods count too.
+        """
         claim, kube = facts.claim, self._kube
         label = names.POOL_LABELS[claim.spec.provider]
         nodes = [Node.of(n) for n in await kube.all(paths.NODES, NodeManifest, labelSelector=f"{label}={claim.key}")]
@@ -111,7 +114,7 @@ def _has_its_devices(node: Node, record: GpuNode | None, shape: PoolShape | None
 
 
 def _waits_for_it(pod: Pod) -> bool:
-    """A pool is not kept for a pod that could not use it."""
+    """Says whether the pod waits for its pool. A pool is not kept for a pod that could not use it."""
     cannot_use_it = pod.shown is not None and pod.shown[0] in _CANNOT_USE_A_POOL
     return pod.awaits_pool and (pod.gated or pod.steered) and not cannot_use_it
 

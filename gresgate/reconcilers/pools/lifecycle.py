@@ -1,4 +1,10 @@
-"""Takes each NodePoolClaim one step further. Nothing else in gresgate creates or deletes a cloud pool."""
+"""Takes each NodePoolClaim one step further. Nothing else in gresgate creates or deletes a cloud pool.
+
+Watches: NodePoolClaims, their nodes, GpuNodes and pods, GpuPools, the switches, and the gate's plan. It polls the
+    cloud.
+Decides: `core.pools.lifecycle.next_step`.
+Writes: the NodePoolClaim's status first, and then the cloud pool, its nodes' cordons, or the NodePoolClaim's deletion.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -47,7 +53,9 @@ class PoolLifecycle:
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
             self._snapshot.pods.watching(self._on_pod),
-            self._snapshot.boards.watching(lambda *_: self._work.add_all(c.key for c in self._snapshot.pool_claims)),
+            self._snapshot.switch_config.watching(
+                lambda *_: self._work.add_all(c.key for c in self._snapshot.pool_claims)
+            ),
         ):
             await self._work.run()
 
@@ -86,7 +94,7 @@ class PoolLifecycle:
         try:
             facts = await self._facts.cached(claim, provider, name in (awaited or ()))
         except CloudError as error:
-            await self._say_that_the_cloud_fails(claim, error)
+            await self._report_cloud_error(claim, error)
             raise
         if next_step(facts, timing).destroys:
             facts = await self._facts.confirmed(facts)
@@ -127,7 +135,7 @@ class PoolLifecycle:
         await self._cluster.pool_claims.report(claim, status)
 
     async def _set_cordon(self, node: Node, wanted: bool) -> None:
-        """Somebody else's cordon is neither taken over nor lifted."""
+        """Cordons or uncordons the node. Somebody else's cordon is neither taken over nor lifted."""
         if not node.cordoned if wanted else node.cordoned_by_us:
             metadata = {
                 "resourceVersion": str(node.version),
@@ -136,7 +144,7 @@ class PoolLifecycle:
             patch = {"metadata": metadata, "spec": {"unschedulable": wanted}}
             await self._cluster.kube.patch(paths.named(paths.NODES, node.name), patch, Json)
 
-    async def _say_that_the_cloud_fails(self, claim: NodePoolClaim, error: CloudError) -> None:
+    async def _report_cloud_error(self, claim: NodePoolClaim, error: CloudError) -> None:
         if claim.status.phase is Phase.PENDING and claim.status.reason != Reason.POOL_FAILED:
             status = replace(claim.status, reason=Reason.POOL_FAILED, message=f"The cloud cannot be asked: {error}")
             await self._cluster.pool_claims.report(claim, status)

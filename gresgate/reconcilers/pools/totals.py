@@ -1,4 +1,9 @@
-"""Keeps each GpuPool's status up to date, at a pace that a burst of pods does not quicken."""
+"""Keeps each GpuPool's status up to date, at a pace that a burst of pods does not quicken.
+
+Watches: GpuPools, nodes and GpuNodes.
+Decides: `core.pools.totals`, and `core.scheduling.machines` for what provisioned nodes have reported.
+Writes: the GpuPool's status.
+"""
 
 import asyncio
 from collections import Counter
@@ -26,7 +31,7 @@ class PoolTotals:
         self._snapshot = cluster.snapshot
         self._inventory = inventory
         self._providers = providers
-        self._contests: dict[str, tuple[str, ...]] = {}
+        self._overlaps: dict[str, tuple[str, ...]] = {}  # the GpuPools of each node that several select
         self._work: Work[None] = Work("pool-totals", self._reconcile, workers=1)
 
     async def run(self) -> None:
@@ -39,9 +44,9 @@ class PoolTotals:
 
     def _on_node(self, node: Node, _old: Node | None, new: Node | None) -> None:
         self._work.add(None)
-        self._contests.pop(node.name, None)
+        self._overlaps.pop(node.name, None)
         if new and len(pools := self._snapshot.pools_of(node)) > 1:
-            self._contests[node.name] = tuple(pool.key for pool in pools)
+            self._overlaps[node.name] = tuple(pool.key for pool in pools)
 
     def _on_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
         self._work.add(None)
@@ -62,7 +67,7 @@ class PoolTotals:
         models, sizes = learned_by(pool, self._inventory)
         free, provision = free_slices(layouts), pool.spec.provision
         problems = (
-            overlaps(pool.key, self._contests.values()),
+            overlaps(pool.key, self._overlaps.values()),
             why_unusable(pool.key, provision, self._providers) if provision else "",
         )
         return GpuPoolStatus(

@@ -1,6 +1,8 @@
-"""Finds our pools in the cloud's own list, and gives a claim to each that has none.
+"""Finds our cloud pools that have no NodePoolClaim, and gives each one.
 
-That is all that it does. The pool is then collected like any other, with the same checks.
+Watches: nothing. It polls each cloud's list of pools.
+Decides: by a pool's name and tags, whether this installation made it.
+Writes: a NodePoolClaim. `PoolLifecycle` then collects the pool like any other, with the same checks.
 """
 
 from collections.abc import Mapping
@@ -21,19 +23,19 @@ class Zombies:
         self._cluster = cluster
         self._providers = providers
         self._settings = settings
-        self._work = Work("zombies", self._sweep, workers=1)
+        self._work = Work("zombies", self._reconcile, workers=1)
 
     async def run(self) -> None:
         self._work.add_all(self._providers)
         await self._work.run()
 
-    async def _sweep(self, provider: ProviderName) -> float:
+    async def _reconcile(self, provider: ProviderName) -> float:
         claims = self._cluster.pool_claims
         for pool in await self._providers[provider].pools():
             ours = pool.tags.installation == self._settings.installation and pool.name.startswith(names.POOL_PREFIX)
             if ours and pool.state is not CloudState.STOPPING and not self._cluster.snapshot.pool_claims.get(pool.name):
                 claim = await claims.open(pool.name, ClaimSpec(provider, pool.tags.gpu_pool))
                 await claims.record_event(
-                    claim, Verdict(Reason.POOL_FOUND, "The cloud has this pool of ours, which had no claim")
+                    claim, Verdict(Reason.POOL_FOUND, "The cloud has this pool of ours, which had no NodePoolClaim")
                 )
         return self._settings.pools.sweep_seconds

@@ -1,4 +1,10 @@
-"""Follows the jobs of unbound pods: says why they wait, passes on the node that Slurm grants, or gives the job back."""
+"""Follows the Slurm job of each unbound pod, until the pod has its node or the job is given back.
+
+Watches: our Slurm jobs, and the unbound pods that have one.
+Decides: `core.scheduling.grants`.
+Writes: the granted node on the pod, a pending job's excluded nodes, and the removal of the job label. It deletes the
+    bound pods of a gang that timed out. Why a pod waits goes to the gate.
+"""
 
 from collections.abc import Sequence
 
@@ -41,19 +47,19 @@ class Grants:
         self._work.add_all(pod.job for pod in versions if pod and pod.job and not pod.node)
 
     async def _reconcile(self, job_id: int) -> float | None:
-        board, installation = self._slurm.jobs, self._slurm.installation
+        jobs, installation = self._slurm.jobs, self._slurm.installation
         members = [pod for pod in self._cluster.snapshot.pods_of_job[job_id] if not pod.finished]
         waiting = [pod for pod in members if pod.awaits_node]
-        job, nodes = board.view(job_id) if waiting else None, self._slurm.map.current
+        job, nodes = jobs.view(job_id) if waiting else None, self._slurm.map.current
         if waiting and (job is None or any(is_over(job, pod, installation) for pod in waiting)):
-            job = await board.read(job_id, waiting[0].ticket.user if waiting[0].ticket else None)
+            job = await jobs.read(job_id, waiting[0].ticket.user if waiting[0].ticket else None)
         if lost := [pod for pod in waiting if is_over(job, pod, installation)]:
             ours = isinstance(job, Job) and job.belongs_to(lost[0], installation)
             await self._give_back(
                 lost, f"Slurm job {job_id} is {job.state if ours and isinstance(job, Job) else 'gone'}"
             )
-        elif isinstance(job, Job) and job.has_no_user and (ticket := waiting[0].ticket):
-            await self._give_back(waiting, unknown_user(ticket.user), reason=Reason.SLURM_REFUSED)
+        elif isinstance(job, Job) and job.has_no_user and (membership := waiting[0].ticket):
+            await self._give_back(waiting, unknown_user(membership.user), reason=Reason.SLURM_REFUSED)
         elif isinstance(job, Unknown):
             self._report(waiting, Verdict(Reason.SLURM_UNREACHABLE, job.why))
         elif isinstance(job, Job) and nodes is None:
@@ -66,45 +72,49 @@ class Grants:
         return None
 
     async def _wait(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> None:
+        """Reports why the job does not run, and keeps its excluded nodes up to date while it is pending."""
         pods = self._cluster.pods
         waiting = [
             await pods.patch_metadata(p, annotations={names.GRANTED_NODE: None}) if p.granted_node else p
             for p in waiting
         ]
         self._report(waiting, why_pending(job, self._cluster.snapshot.now()))
-        if "PENDING" not in job.states or (ticket := waiting[0].ticket) is None:
+        if "PENDING" not in job.states or (membership := waiting[0].ticket) is None:
             return
-        offer = candidates_for(waiting, ticket.seats, ticket.shape.has_untyped_gpus, nodes, self._gate.inventory)
-        if len(offer.possible) < ticket.seats or exclusions_for(job, offer, nodes) is None:
+        candidates = candidates_for(
+            waiting, membership.seats, membership.shape.has_untyped_gpus, nodes, self._gate.inventory
+        )
+        if len(candidates.possible) < membership.seats or exclusions_for(job, candidates, nodes) is None:
             return
         fresh = await self._slurm.jobs.read(job.id)
         if not isinstance(fresh, Job) or fresh.tag != job.tag or "PENDING" not in fresh.states:
             return
-        if (excluded := exclusions_for(fresh, offer, nodes)) is None:
+        if (excluded := exclusions_for(fresh, candidates, nodes)) is None:
             return
         if deleted := fresh.excluded - nodes.slurm_nodes.keys():  # Slurm refuses every update of such a job
             await self._give_back(waiting, f"Slurm job {job.id} excludes node {min(deleted)}, which has been deleted")
             return
         try:
-            await self._slurm.api.exclude(replace(fresh, user=ticket.user), excluded)
+            await self._slurm.api.exclude(replace(fresh, user=membership.user), excluded)
         except Refused:
             self._slurm.map.refresh_soon()  # a node may have been deleted since the last list
             raise
 
     async def _grant(self, job: Job, members: Sequence[Pod], nodes: NodeMap) -> float | None:
+        """Writes on each pod its node of the running job, once all of them can go there."""
         now, waiting = self._cluster.snapshot.now(), [pod for pod in members if pod.awaits_node]
         left = self._deadlines.setdefault(job.id, now + self._slurm.settings.bind_seconds) - now
         if moved := [p for p in waiting if p.granted_node and nodes.slurm_names.get(p.granted_node) != job.node_for(p)]:
             await self._cluster.pods.patch_metadata(moved[0], annotations={names.GRANTED_NODE: None})
             return 0
-        holdup = why_unusable(job, members, nodes, self._gate.inventory)
-        if left <= 0 or (holdup and holdup.lasting):
-            why = holdup.verdict.message if holdup else f"The pod was not bound in time under Slurm job {job.id}"
-            avoid = [holdup.node] if holdup else [job.node_for(pod) or "" for pod in waiting]
+        unusable = why_unusable(job, members, nodes, self._gate.inventory)
+        if left <= 0 or (unusable and unusable.lasting):
+            why = unusable.verdict.message if unusable else f"The pod was not bound in time under Slurm job {job.id}"
+            avoid = [unusable.node] if unusable else [job.node_for(pod) or "" for pod in waiting]
             await self._abandon(job, members, why, [node for node in avoid if node])
             return None
-        if holdup:
-            self._report(waiting, holdup.verdict)
+        if unusable:
+            self._report(waiting, unusable.verdict)
             return _RECHECK_SECONDS
         for pod in waiting:
             if not pod.granted_node:
@@ -114,7 +124,10 @@ class Grants:
         return left
 
     async def _abandon(self, job: Job, members: Sequence[Pod], why: str, avoid: Sequence[str]) -> None:
-        """The unbound pods go first. If one has been bound meanwhile that write fails, and nothing is evicted."""
+        """Gives the job back, and deletes those of its pods that are bound.
+
+        The unbound pods go first. If one has been bound meanwhile that write fails, and nothing is deleted.
+        """
         snapshot = self._cluster.snapshot
         if any(pod.node for pod in members) and snapshot.switches.is_paused(snapshot.now()):
             raise Paused(f"end the partly bound gang of Slurm job {job.id}")
@@ -128,11 +141,11 @@ class Grants:
     async def _give_back(
         self, pods: Sequence[Pod], why: str, avoid: Sequence[str] = (), reason: Reason = Reason.JOB_GIVEN_BACK
     ) -> None:
-        """A job that no pod names is cancelled by `Leaks`."""
+        """Takes the job off the pods, which then get a new one. `Leaks` cancels a job that no pod names."""
         now = self._cluster.snapshot.now()
         for pod in pods:
-            notes = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
-            pod = await self._cluster.pods.patch_metadata(pod, {names.JOB: None}, notes)
+            annotations = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
+            pod = await self._cluster.pods.patch_metadata(pod, {names.JOB: None}, annotations)
             self._gate.report(pod, Verdict(reason, f"{why}; the pod will get a new job"))
 
     def _report(self, pods: Sequence[Pod], verdict: Verdict) -> None:

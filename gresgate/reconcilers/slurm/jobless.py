@@ -1,4 +1,4 @@
-"""Tells a GPU pod of another scheduler why it waits, when Slurm has nodes that it is kept off.
+"""Says why a GPU pod of another scheduler waits, when Slurm has nodes that it is kept off.
 
 Watches: the pods of other schedulers.
 Decides: `core.slurm.jobless`.

@@ -1,4 +1,9 @@
-"""Ends our jobs that no live pod holds. Nothing else in gresgate ends a job."""
+"""Ends our Slurm jobs that no live pod holds. Nothing else in gresgate ends a job.
+
+Watches: our Slurm jobs, and the pods that have one.
+Decides: `core.slurm.orphans.holds_job_until` and `core.slurm.exit_codes`, after fresh reads of the pods and the job.
+Writes: to Slurm, the pod's exit code or a cancel. It first touches a pod whose job label may be in flight.
+"""
 
 import logging
 import math
@@ -51,10 +56,10 @@ class Leaks:
                 self._work.add(pod.job_in_use)
 
     async def _reconcile(self, job_id: int) -> float | None:
-        board, cached = self._slurm.jobs, self._cluster.snapshot.pods_of_job[job_id]
-        seen = board.view(job_id)  # the board reads every listed job that has not ended, and then tells us
+        jobs, cached = self._slurm.jobs, self._cluster.snapshot.pods_of_job[job_id]
+        seen = jobs.view(job_id)  # the cache reads every listed job that has not ended, and then notifies us
         if not isinstance(seen, Job) or (tag := self._tag_if_ours(seen)) is None:
-            if not board.trouble:
+            if not jobs.trouble:
                 self._endings.pop(job_id, None)
             return None
         if (wait := self._held_for(seen, cached)) > 0:
@@ -63,13 +68,38 @@ class Leaks:
         ending = self._endings.get(job_id) or _Ending()
         if ending.cancel_at and (wait := ending.cancel_at - self._cluster.snapshot.now()) > 0:
             return wait
-        if tag.owner.uid in board.submitting or self._held_for(seen, await self._live_pods(job_id, tag)) > 0:
+        if tag.owner.uid in jobs.submitting or self._held_for(seen, await self._live_pods(job_id, tag)) > 0:
             return self._slurm.settings.poll_seconds
         # Read last, for a cancel has no precondition, and the id may have gone to another job while pods were read.
-        job = await board.read(job_id, board.ownership.user_to_act_as(seen))
+        job = await jobs.read(job_id, jobs.ownership.user_to_act_as(seen))
         if not isinstance(job, Job) or self._tag_if_ours(job) != tag:
             return self._slurm.settings.poll_seconds
-        return await self._end(replace(job, user=board.ownership.user_to_act_as(job)), tag)
+        return await self._end(replace(job, user=jobs.ownership.user_to_act_as(job)), tag)
+
+    def _tag_if_ours(self, job: JobView) -> Tag | None:
+        """Returns the tag of a job of ours that has not ended.
+
+        It goes by the states alone, for a job in its preemption grace time still holds its GPUs.
+        """
+        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED:
+            return None
+        return job.tag if self._slurm.jobs.ownership.covers(job) else None
+
+    def _held_for(self, job: Job, pods: Iterable[Pod]) -> float:
+        """Returns the seconds for which these pods still hold the job."""
+        snapshot, settings = self._cluster.snapshot, self._slurm.settings
+        holders = (pod for pod in pods if pod.job_in_use == job.id and job.belongs_to(pod, self._slurm.installation))
+        ends = (holds_job_until(pod, snapshot.nodes.get(pod.node), settings.dead_node_seconds) for pod in holders)
+        return max(ends, default=-math.inf) - snapshot.now()
+
+    async def _live_pods(self, job_id: int, tag: Tag) -> list[Pod]:
+        """Reads from the API server the pods that may hold the job."""
+        owner = await self._cluster.pods.read(tag.owner)
+        if owner and owner.awaits_node and owner.job is None:
+            with suppress(Denied, BadRequest):  # a policy that refuses this write has refused the label too
+                owner = await self._cluster.pods.touch(owner)  # a label that chooses this job may be in flight
+        others = await self._cluster.pods.labelled_with(job_id, tag.owner.namespace) if tag.gang else []
+        return [owner, *others] if owner else others
 
     async def _end(self, job: Job, tag: Tag) -> float | None:
         api, ending = self._slurm.api, self._endings.get(job.id) or _Ending()
@@ -85,23 +115,3 @@ class Leaks:
         self._endings.pop(job.id, None)
         log.info("cancelled Slurm job %d of pod %s", job.id, tag.owner)
         return None
-
-    def _tag_if_ours(self, job: JobView) -> Tag | None:
-        """Goes by the states alone: a job in its preemption grace time still holds its GPUs."""
-        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED:
-            return None
-        return job.tag if self._slurm.jobs.ownership.covers(job) else None
-
-    def _held_for(self, job: Job, pods: Iterable[Pod]) -> float:
-        snapshot, settings = self._cluster.snapshot, self._slurm.settings
-        holders = (pod for pod in pods if pod.job_in_use == job.id and job.belongs_to(pod, self._slurm.installation))
-        ends = (holds_job_until(pod, snapshot.nodes.get(pod.node), settings.dead_node_seconds) for pod in holders)
-        return max(ends, default=-math.inf) - snapshot.now()
-
-    async def _live_pods(self, job_id: int, tag: Tag) -> list[Pod]:
-        owner = await self._cluster.pods.read(tag.owner)
-        if owner and owner.awaits_node and owner.job is None:
-            with suppress(Denied, BadRequest):  # a policy that refuses this write has refused the label too
-                owner = await self._cluster.pods.touch(owner)  # a label that chooses this job may be in flight
-        others = await self._cluster.pods.labelled_with(job_id, tag.owner.namespace) if tag.gang else []
-        return [owner, *others] if owner else others

@@ -1,4 +1,9 @@
-"""Labels Slurm's nodes, so that GPU pods without a job stay off them, and taints them if the admin wants that too."""
+"""Labels Slurm's nodes, so that GPU pods without a job stay off them, and taints them if the admin wants that too.
+
+Watches: nodes, Slurm's nodes, and the uninstall switch.
+Decides: whether a node is one of Slurm's (`core.slurm.nodes`), or is about to be registered there.
+Writes: the node's label and taint `gresgate.io/slurm`.
+"""
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
@@ -20,7 +25,7 @@ class NodeLabels:
         async with (
             self._slurm.map.listeners.adding(self._on_all),
             snapshot.nodes.watching(self._on_node),
-            snapshot.boards.watching(self._on_all),
+            snapshot.switch_config.watching(self._on_all),
         ):
             await self._work.run()
 

@@ -1,4 +1,9 @@
-"""Mirrors Kubernetes' nodes into Slurm: a cordon becomes a drain, and a labelled node an external node."""
+"""Mirrors Kubernetes' nodes into Slurm: a cordon becomes a drain, and a labelled node an external node.
+
+Watches: nodes, GpuNodes, Slurm's nodes, and the uninstall switch.
+Decides: the next `Step` for a Slurm node, with `core.slurm.external_nodes`.
+Writes: to Slurm, drains and their ends, and the registration and removal of external nodes.
+"""
 
 import logging
 from enum import Enum, auto
@@ -6,7 +11,7 @@ from enum import Enum, auto
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.slurm.external_nodes import ExternalNode, external_node
-from gresgate.core.slurm.nodes import SlurmNode, marks_of
+from gresgate.core.slurm.nodes import SlurmNode, ownership_markers
 from gresgate.runtime.work import Work, run_all
 
 log = logging.getLogger(__name__)
@@ -20,12 +25,12 @@ class Step(Enum):
 
 
 class NodeStates:
-    """Our drains are known by their reason and our nodes by a feature. All others are left alone."""
+    """Changes only our own drains, known by their reason, and our own nodes, known by a feature."""
 
     def __init__(self, cluster: Cluster, slurm: SlurmCluster) -> None:
         self._snapshot = cluster.snapshot
         self._slurm = slurm
-        self._reason, self._feature = marks_of(slurm.installation)
+        self._reason, self._feature = ownership_markers(slurm.installation)
         self._to_register: dict[str, ExternalNode] = {}
         self._surveys: Work[None] = Work("slurm-node-list", self._survey, workers=1)
         self._work = Work("slurm-nodes", self._reconcile, workers=2)
@@ -35,7 +40,7 @@ class NodeStates:
             self._slurm.map.listeners.adding(lambda: self._surveys.add(None)),
             self._snapshot.nodes.watching(self._on_node),
             self._snapshot.gpu_nodes.watching(self._on_record),
-            self._snapshot.boards.watching(self._on_node),
+            self._snapshot.switch_config.watching(self._on_node),
         ):
             await run_all(self._surveys, self._work)
 

@@ -1,4 +1,9 @@
-"""Deletes bound pods whose job no longer runs, and warns those whose job soon will not."""
+"""Deletes bound pods whose job no longer runs, and warns those whose job soon will not.
+
+Watches: our Slurm jobs, and the bound pods that need one.
+Decides: `core.slurm.orphans`, once more after a fresh read of the job.
+Writes: the pod's deletion, its brake label, and the event that warns of the time limit.
+"""
 
 from datetime import UTC, datetime
 
@@ -59,10 +64,28 @@ class Orphans:
                 return None
         if verdict:
             return await self._evict(pod, verdict, grace)
-        return await self._look_after(pod, view) if isinstance(view, Job) else None
+        return await self._follow_running_job(pod, view) if isinstance(view, Job) else None
+
+    def _last_view(self, pod: Pod) -> JobView:
+        if pod.job_in_use is None:
+            return Gone()
+        return self._slurm.jobs.view(pod.job_in_use) or Unknown("it has not been read yet")
+
+    def _why_orphaned(self, pod: Pod, view: JobView) -> Verdict | None:
+        return why_orphaned(pod, view, self._slurm.installation)
+
+    def _brake_is_on(self) -> bool:
+        now = self._cluster.snapshot.now()
+        if now - self._braked_at > self._slurm.settings.poll_seconds:  # one count serves all the pods of a poll
+            bound = [pod for pod in self._cluster.snapshot.pods if depends_on_job(pod) and pod.kill_time is None]
+            verdicts = (self._why_orphaned(pod, self._last_view(pod)) for pod in bound if pod.brake != CONFIRMED)
+            if not brake_engages(sum(1 for v in verdicts if v and v.reason is Reason.JOB_VANISHED), len(bound)):
+                return False
+            self._braked_at = now
+        return True
 
     async def _evict(self, pod: Pod, suspicion: Verdict, grace: int) -> float | None:
-        """Only on the word of a read that began after the pod was seen bound."""
+        """Deletes the pod if a fresh read of its job confirms why. That read begins after the pod was seen bound."""
         job_id, user = pod.job_in_use, pod.ticket.user if pod.ticket else None
         verdict = self._why_orphaned(pod, await self._slurm.jobs.read(job_id, user) if job_id else Gone())
         if verdict is None or verdict.reason is not suspicion.reason:
@@ -70,7 +93,8 @@ class Orphans:
         await self._cluster.pods.evict(pod, verdict, grace)
         return None
 
-    async def _look_after(self, pod: Pod, job: Job) -> float | None:
+    async def _follow_running_job(self, pod: Pod, job: Job) -> float | None:
+        """Lifts the pod's brake, and warns once before the job's time limit."""
         if job.phase is not Phase.RUNNING:
             return None
         if pod.brake:
@@ -86,21 +110,3 @@ class Orphans:
         await self._cluster.pods.record_event(pod, Verdict(Reason.TIME_LIMIT_NEAR, message))
         self._warned[pod.key] = job.end_time
         return None
-
-    def _brake_is_on(self) -> bool:
-        now = self._cluster.snapshot.now()
-        if now - self._braked_at > self._slurm.settings.poll_seconds:  # one count serves all the pods of a poll
-            bound = [pod for pod in self._cluster.snapshot.pods if depends_on_job(pod) and pod.kill_time is None]
-            verdicts = (self._why_orphaned(pod, self._last_view(pod)) for pod in bound if pod.brake != CONFIRMED)
-            if not brake_engages(sum(1 for v in verdicts if v and v.reason is Reason.JOB_VANISHED), len(bound)):
-                return False
-            self._braked_at = now
-        return True
-
-    def _last_view(self, pod: Pod) -> JobView:
-        if pod.job_in_use is None:
-            return Gone()
-        return self._slurm.jobs.view(pod.job_in_use) or Unknown("it has not been read yet")
-
-    def _why_orphaned(self, pod: Pod, view: JobView) -> Verdict | None:
-        return why_orphaned(pod, view, self._slurm.installation)

@@ -1,4 +1,4 @@
-"""Submits one placeholder, and makes it a pod's own by a conditional label write.
+"""Submits one placeholder job, and makes it a pod's own by a conditional label write.
 
 If that write fails, or the process dies before it, the job is nobody's and `Leaks` cancels it.
 """
@@ -49,32 +49,35 @@ class Submitter:
         return resources_for(pods, workload.settings, workload.tenant, gres, self.nodes().slurm_nodes.values())
 
     async def submit(self, pods: Sequence[Pod], workload: Workload, gang: str = "") -> None:
-        """The job has a seat for each pod. Only the first is seated here."""
-        owner, nodes, seat = pods[0], self.nodes(), self.resources_for(pods, workload)
+        """Submits a job with one node for each pod, and assigns the first pod to it. The caller assigns the rest."""
+        owner, nodes, per_node = pods[0], self.nodes(), self.resources_for(pods, workload)
         check_node_count(workload.settings, len(pods))
         if any(may_clash(pod, other) for other in self._without_a_node() for pod in pods):
             raise NotSubmitted(
                 Reason.SLURM_PENDING, "Waiting for another pod's job to start, for its node limits this one's"
             )
-        offer = candidates_for(pods, len(pods), seat.has_untyped_gpus, nodes, self._inventory)
-        if len(offer.possible) < len(pods):
-            raise NotSubmitted(*offer.why_too_few(len(pods)))
+        candidates = candidates_for(pods, len(pods), per_node.has_untyped_gpus, nodes, self._inventory)
+        if len(candidates.possible) < len(pods):
+            raise NotSubmitted(*candidates.why_too_few(len(pods)))
         everywhere = frozenset(nodes.slurm_nodes)
         tag = Tag(self._slurm.installation, owner.ref, bool(gang))
-        spec = JobSpec(tag, workload.tenant.user, workload.settings, seat, len(pods), external=offer.external)
-        ticket = JobMembership(owner.key, spec.user, gang, 0, len(pods), seat)
+        spec = JobSpec(tag, workload.tenant.user, workload.settings, per_node, len(pods), external=candidates.external)
+        membership = JobMembership(owner.key, spec.user, gang, 0, len(pods), per_node)
         if owner.ref.namespace in self._refusing or (owner.shown and owner.shown[0] == Reason.JOB_LABEL_REFUSED):
-            await self._try_label(owner, ticket)
+            await self._try_label(owner, membership)
         self._slurm.jobs.submitting.add(owner.key)
         try:
-            job_id = await self._first_accepted(spec, everywhere - offer.preferred, everywhere - offer.possible)
-            await self.seat(owner, job_id, ticket)
+            job_id = await self._first_accepted(
+                spec, everywhere - candidates.preferred, everywhere - candidates.possible
+            )
+            await self.assign(owner, job_id, membership)
         finally:
             self._slurm.jobs.submitting.discard(owner.key)
 
-    async def seat(self, pod: Pod, job_id: int, ticket: JobMembership) -> None:
+    async def assign(self, pod: Pod, job_id: int, membership: JobMembership) -> None:
+        """Makes the job the pod's own, if the pod has not changed since it was read."""
         with self._noting_refusal(pod):
-            await self._cluster.pods.patch_metadata(pod, {names.JOB: str(job_id)}, {names.TICKET: ticket})
+            await self._cluster.pods.patch_metadata(pod, {names.JOB: str(job_id)}, {names.TICKET: membership})
         await self._cluster.pods.record_event(
             pod, Verdict(Reason.JOB_SUBMITTED, f"Slurm job {job_id} stands for the pod")
         )
@@ -85,9 +88,9 @@ class Submitter:
         yield from filter(None, map(snapshot.pods.get, self._slurm.jobs.submitting))
         yield from (pod for pod in snapshot.constrained_with_job if pod.key not in self._inventory.assumed)
 
-    async def _try_label(self, pod: Pod, ticket: JobMembership) -> None:
-        """A dry run of the label write, so that no job is submitted only to be cancelled."""
-        metadata = {"labels": {names.JOB: "1"}, "annotations": {names.TICKET: msgspec.json.encode(ticket).decode()}}
+    async def _try_label(self, pod: Pod, membership: JobMembership) -> None:
+        """Makes a dry run of the label write, so that no job is submitted only to be cancelled."""
+        metadata = {"labels": {names.JOB: "1"}, "annotations": {names.TICKET: msgspec.json.encode(membership).decode()}}
         with self._noting_refusal(pod):
             await self._cluster.kube.send(
                 "PATCH", paths.pod(pod.ref), {"metadata": metadata}, {"dryRun": "All"}, Patch.MERGE
@@ -102,7 +105,10 @@ class Submitter:
             raise NotSubmitted(Reason.JOB_LABEL_REFUSED, f"The label {names.JOB} cannot be written: {error}") from None
 
     async def _first_accepted(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
-        """The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest."""
+        """Submits the job with each set of excluded nodes in turn, until Slurm takes it.
+
+        The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest.
+        """
         refusal = ""
         for excluded in dict.fromkeys(exclusions):
             try:

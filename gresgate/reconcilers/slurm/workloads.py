@@ -1,4 +1,4 @@
-"""The job settings on a pod and its owners, and the size of its gang."""
+"""Reads the job settings on a pod and its owners, and the size of its gang."""
 
 from typing import NamedTuple
 
