@@ -41,11 +41,15 @@ class State:
             self.cluster.refusals.pop(signature, None)
             if refusal:
                 self.cluster.refusals[signature] = refusal
+        fresh_terms = [term for admission in self.last.admit for term in self._fresh_terms(admission.pod)]
         for admission in self.last.admit:
             self._admit(admission, now)
         changed = {admission.pod.key for admission in self.last.admit}
         changed.update(pod_uid for wait in self.last.wait for pod_uid in self._wait(wait))
         self.requeue((pod.key for pod in self.last.requeue), now)
+        if fresh_terms:
+            self._split_by(list(dict.fromkeys(fresh_terms)))
+            self.last.wake_at(now)
         return changed
 
     def outcome_for(self, pod_uid: str) -> Admission | Verdict | None:
@@ -137,13 +141,12 @@ class State:
         return pod.signature, pod.gated, grant, frozenset(self.cluster.topology.terms_against(pod))
 
     def _admit(self, admission: Admission, now: float) -> None:
-        pod, fresh_terms = admission.pod, self._fresh_terms(admission.pod)
+        pod = admission.pod
         self.queue.remove(pod.key)
         self.queue.admitted.add(pod.key)
         self._outcomes[pod.key] = admission
         if admission.placement:
             self.cluster.assume(pod, admission.placement)
-            self._split_by(fresh_terms)
             self._file(pod, now)
 
     def _wait(self, wait: Wait) -> set[str]:
