@@ -49,7 +49,7 @@ _GKE_CLUSTER = Format(
 
 
 def _has(key: str, pattern: str = ".") -> Schema:
-    """Matches a section whose key is set: to text with the pattern in it, or to anything else that is true."""
+    """Returns a schema for a section whose key is set: to text with the pattern in it, or to anything else true."""
     return {"required": [key], "properties": {key: {"not": {"enum": [None, False, 0]}, "pattern": pattern}}}
 
 

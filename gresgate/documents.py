@@ -1,4 +1,4 @@
-"""YAML and JSON files as people save them: several documents, a BOM, CRLF, UTF-16."""
+"""Reads yAML and JSON files as people save them: several documents, a BOM, CRLF, UTF-16."""
 
 from typing import Any
 

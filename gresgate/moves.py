@@ -84,7 +84,10 @@ def move_of(module: str) -> Move | None:
 
 
 class OldNames(MetaPathFinder, Loader):
-    """Gives the very module that has moved, so that `is`, `isinstance` and patching all work across the names."""
+    """Imports a module by its old name.
+
+    It gives the very module that has moved, so that `is`, `isinstance` and patching all work across the names.
+    """
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         move = move_of(name)

@@ -109,7 +109,10 @@ async def _providers(settings: PoolSettings, kube: Kube, stack: AsyncExitStack) 
 
 
 def _listening_socket(host: str, port: int) -> socket.socket:
-    """`::` stands for every address of the pod, whichever IP families its network and its kernel have."""
+    """Opens a listener's socket.
+
+    `::` stands for every address of the pod, whichever IP families its network and its kernel have.
+    """
     if host != "::":
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     both = socket.has_dualstack_ipv6()

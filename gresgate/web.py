@@ -33,7 +33,10 @@ async def read_body(request: Request, kind: type[_T]) -> _T:
 
 
 def is_too_deep(body: bytes | bytearray) -> bool:
-    """Takes the innermost brackets away, one level a round. No step looks at single bytes from Python."""
+    """Says whether JSON is nested beyond MAX_DEPTH.
+
+    Takes the innermost brackets away, one level a round. No step looks at single bytes from Python.
+    """
     marks = _ESCAPE.sub(b"", body).translate(_AS_PARENTHESES, _ALL_ELSE).replace(b'""', b"")
     brackets = b"".join(marks.split(b'"')[::2])
     for _ in range(MAX_DEPTH):

@@ -1,4 +1,4 @@
-"""When a GPU that NVML does not list is surely gone. One survey that misses it proves nothing."""
+"""Decides when a GPU that NVML does not list is surely gone. One survey that misses it proves nothing."""
 
 from collections.abc import Collection
 from time import monotonic

@@ -1,4 +1,4 @@
-"""Everything that the agent does on the node itself. Passes block, and run one at a time."""
+"""Does all of the agent's work on the node itself. Passes block, and run one at a time."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -32,6 +32,7 @@ class Carver:
         self._specs = Specs(host)
 
     def reconcile(self, wanted: GpuNodeSpec, node: Node, preparing: Collection[Claim] = ()) -> Outcome:
+        """Makes the GPUs hold what is allotted, and prepares those ResourceClaims whose slices are there."""
         self._note_unprepared()
         boot_id, (toolkit, no_toolkit) = self._host.boot_id(), self._toolkit()
         obstacle = (self._host.obstacle(node) or no_toolkit) if wanted.carve or wanted.allocations else ""
@@ -55,7 +56,10 @@ class Carver:
         return Outcome(report.surveyed(boot_id, obstacle, carving, list(self._holdings)), prepared)
 
     def unprepare(self, claim: Claim) -> None:
-        """Leaves a note for the next pass. A pod cannot end before this has, so it waits for no pass, nor for NVML."""
+        """Notes for the next pass that the kubelet has let go of the ResourceClaim.
+
+        A pod cannot end before this has, so it waits for no pass, nor for NVML.
+        """
         for pod_uid in {holding.pod.uid for holding in self._holdings if claim_of(holding) == claim}:
             self._host.unprepared.mkdir(exist_ok=True)
             (self._host.unprepared / pod_uid).touch()

@@ -42,7 +42,7 @@ class Carving:
             self._survey()
 
     def complete_pods(self) -> dict[str, list[Holding]]:
-        """The pods whose every slice this pass has seen."""
+        """Returns the pods whose every slice this pass has seen."""
         pods: defaultdict[str, list[Holding | None]] = defaultdict(list)
         for allocation in self._wanted.allocations:
             holding = self._holdings.serving(allocation)
@@ -83,7 +83,10 @@ class Carving:
         return (allotted | {holding.pod.uid for holding in self._holdings}) - broken
 
     def _is_unwanted(self, holding: Holding) -> bool:
-        """A GPU instance that was left without a compute instance is made again from the start."""
+        """Says whether the slice exists and should be destroyed.
+
+        That includes a GPU instance that was left without a compute instance, which is made again from the start.
+        """
         needed = holding.prepared or any(map(holding.serves, self._wanted.allocations))
         return self.instance_of(holding) is not None and not (needed and holding.devices)
 
@@ -95,7 +98,10 @@ class Carving:
         return True
 
     def _needs_mig(self, card: Card) -> bool:
-        """A switch that is pending is tried again, for it goes through once nothing holds the GPU open."""
+        """Says whether to turn MIG on.
+
+        A switch that is pending is tried again, for it goes through once nothing holds the GPU open.
+        """
         allotted = any(allocation.gpu == card.uuid for allocation in self._wanted.allocations)
         return card.mode in (Mode.OFF, Mode.NEEDS_RESET) and (self._wanted.carve or allotted)
 

@@ -1,4 +1,4 @@
-"""CDI specs: one a pod, with one device a container."""
+"""Writes CDI specs: one for each pod, with one device for each container."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path

@@ -23,6 +23,8 @@ class Claim(NamedTuple):
 
 
 class Holding(Place, frozen=True):
+    """A slice that the agent has made, or is making, for a pod."""
+
     pod: PodRef
     claim: str
     containers: tuple[str, ...]

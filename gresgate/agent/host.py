@@ -25,12 +25,12 @@ class Host:
 
     @property
     def holdings(self) -> Path:
-        """Under /run, like the CDI specs, so that both vanish with the slices at a reboot."""
+        """The agent's record of its slices. It is under /run, like the CDI specs, so a reboot clears all three."""
         return self.root / "run/gresgate/slices.json"
 
     @property
     def unprepared(self) -> Path:
-        """Has a file named for each pod that the kubelet has let go of since the last pass."""
+        """A folder with a file named for each pod that the kubelet has let go of since the last pass."""
         return self.root / "run/gresgate/unprepared"
 
     @property
@@ -45,7 +45,7 @@ class Host:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
 
     def driver_version(self) -> str:
-        """Of the loaded kernel module. Empty if there is none."""
+        """Returns the version of the loaded kernel module, or an empty string if there is none."""
         with suppress(OSError):
             if match := re.match(
                 r"NVRM version:.*? (\d+(?:\.\d+)+) ", (self.proc / "driver/nvidia/version").read_text()
@@ -54,6 +54,7 @@ class Host:
         return ""
 
     def obstacle(self, node: Node) -> str:
+        """Says why carving is unsafe on this node, or returns an empty string."""
         return self._rival(node) or self._runtime_without_cdi(node.runtime)
 
     def _rival(self, node: Node) -> str:
@@ -65,7 +66,7 @@ class Host:
         return ""
 
     def _runtime_without_cdi(self, runtime: str) -> str:
-        """A runtime without CDI drops the devices silently, and the pod would run with no slice."""
+        """Says why the runtime cannot do CDI. It would drop the devices silently, and run the pod with no slice."""
         support = cdi_support(runtime)
         if support == "always":
             return ""
@@ -90,6 +91,6 @@ class Host:
 
 
 def driver_is_being_upgraded(node: Node) -> bool:
-    """By the labels of NVIDIA's GPU Operator."""
+    """Says whether NVIDIA's GPU Operator has labelled the node for a driver upgrade."""
     restarting = node.labels.get("nvidia.com/gpu-driver-upgrade-state") == "pod-restart-required"
     return restarting or any("paused-for-driver-upgrade" in value for value in node.labels.values())

@@ -50,7 +50,7 @@ class Agent:
         self._reports: Work[None] = Work("report", self._report, workers=1)
 
     async def run(self) -> None:
-        """Raises DriverReplaced when only a new process can go on."""
+        """Runs until cancelled. Raises DriverReplaced when only a new process can go on."""
         async with self._records.watching(self._on_record), self._nodes.watching(lambda *_: self._passes.add(None)):
             loops = asyncio.create_task(run_all(self._records, self._nodes, self._passes, self._reports))
             try:
@@ -127,7 +127,10 @@ class Agent:
             self._records.absorb(await self._kube.patch(path, patch, GpuNode, Patch.JSON))
 
     async def _off_the_loop(self, work: Callable[[], _T]) -> _T:
-        """A thread cannot be cancelled, so its turn lasts until it ends, whatever becomes of the caller."""
+        """Runs the work in a thread, one at a time.
+
+        A thread cannot be cancelled, so its turn lasts until it ends, whatever becomes of the caller.
+        """
         await self._turn.acquire()
         running = asyncio.get_running_loop().run_in_executor(None, work)
         running.add_done_callback(lambda _: self._turn.release())

@@ -1,4 +1,4 @@
-"""Which pod holds which slice, for joining with DCGM's metrics, which do not attribute slices carved on demand."""
+"""Exports which pod holds which slice, for a join with DCGM's metrics, which do not attribute carved slices."""
 
 from collections.abc import Callable, Iterator
 

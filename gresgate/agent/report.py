@@ -1,4 +1,4 @@
-"""The GpuNode's status, from what a pass has seen."""
+"""Builds the GpuNode's status, from what a pass has seen."""
 
 from collections.abc import Iterable, Iterator
 

@@ -34,7 +34,10 @@ class Burst(NamedTuple):
 async def burst(
     kube: Kube, namespace: str, pods: Sequence[Json], longest: float, done: str = "spec.nodeName!="
 ) -> Burst:
-    """A contender that is not through after `longest` seconds is rated by what it has done."""
+    """Creates the pods, and times their binding.
+
+    A contender that is not through after `longest` seconds is rated by what it has done.
+    """
     bound, over = set(), asyncio.Event()
     cache = Cache.of_all(kube, pods_path(namespace), Resource, {"fieldSelector": done})
     wanted = {pod["metadata"]["name"] for pod in pods}
@@ -56,7 +59,7 @@ async def burst(
 
 
 async def clear(kube: Kube, namespace: str) -> None:
-    """Returns when the control plane has finished cleaning up, so that this does not slow the next burst."""
+    """Deletes the pods, and waits until the control plane has cleaned up, so that the next burst is not slowed."""
     claims = paths.namespaced("resource.k8s.io/v1", namespace, "resourceclaims")
     pods = await kube.all(pods_path(namespace), Resource)
     await for_each(
@@ -85,7 +88,10 @@ async def until(condition: Callable[[], Awaitable[bool]], what: str, seconds: fl
 
 
 def api_writes(lab: Lab) -> Counter[str]:
-    """By resource, as the API server has counted them. The scheduler's own events are in another group than ours."""
+    """Returns the API server's counts of writes, by resource.
+
+    The scheduler's own events are in another group than ours.
+    """
     lines = (
         line for line in lab.api.http.get("/metrics").text.splitlines() if line.startswith("apiserver_request_total")
     )

@@ -50,7 +50,7 @@ def as_admitted(pod: Json) -> Json:
 
 
 async def add_node(kube: Kube, name: str) -> None:
-    """gresgate must not be running, or it would make the GpuNode first."""
+    """Creates a node and its GpuNode. gresgate must not be running, or it would make the GpuNode first."""
     resources = {"cpu": "192", "memory": "2Ti", "pods": "250"}
     status = {
         **dict.fromkeys(("capacity", "allocatable"), resources),
@@ -65,7 +65,7 @@ async def add_node(kube: Kube, name: str) -> None:
 
 
 async def fill_node(kube: Kube, name: str) -> None:
-    """With one running pod a GPU. The webhook must be out of the way."""
+    """Gives each GPU of the node one running pod. The webhook must be out of the way."""
     allocations = []
     for gpu in _gpus(name):
         pod = as_admitted(slice_pod(f"{name}-{gpu.index}", WHOLE))

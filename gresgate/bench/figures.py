@@ -25,7 +25,7 @@ def with_p95(samples: Sequence[float]) -> dict[str, float]:
 
 
 def ratio(these: Sequence[float], those: Sequence[float]) -> float | None:
-    """Of the medians. None if there is nothing to divide by."""
+    """Divides the medians, or returns None if there is nothing to divide by."""
     return round(statistics.median(these) / divisor, 2) if (divisor := statistics.median(those)) else None
 
 

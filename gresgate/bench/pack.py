@@ -115,7 +115,7 @@ def workload(mix: str, load: float, seed: int, requests: int) -> Iterator[Reques
 
 
 def turned_away(contender: Contender, requests: list[Request]) -> float:
-    """The first tenth fills the cluster, and is not counted."""
+    """Returns the share of slots that is turned away. The first tenth fills the cluster, and is not counted."""
     departures: list[tuple[float, int]] = []
     outcomes = []
     for number, request in enumerate(requests):

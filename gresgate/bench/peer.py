@@ -47,7 +47,7 @@ def pod(name: str, profile: str) -> Json:
 
 
 def _resource_slice(node: str, gpu: int) -> Json:
-    """A device for each legal placement, which consumes a counter for each memory slot that it covers."""
+    """Describes a GPU as one device for each legal placement, which consumes a counter for each of its slots."""
     name = f"gpu-{gpu}"
     texts = {"type": "mig", "parentUUID": name, "productName": MODEL.name, "brand": "Nvidia", "architecture": "Hopper"}
     attributes = _as("string", texts) | _as("version", _VERSIONS)

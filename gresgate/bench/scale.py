@@ -38,7 +38,7 @@ class _Site:
         self.start()
 
     def start(self) -> float:
-        """Returns the seconds until it is ready, which is when its caches have synced."""
+        """Starts gresgate, and returns the seconds until it is ready, which is when its caches have synced."""
         self.lab.stop("gresgate")
         began = time.monotonic()
         self.lab.start("gresgate")
@@ -53,7 +53,7 @@ class _Site:
         await clear(self._kube, "mig")
 
     async def fill(self) -> None:
-        """The controller manager goes, for it would make no difference but its load."""
+        """Fills the cluster. The controller manager goes, for it would make no difference but its load."""
         for process in ("gresgate-0", "controller-manager"):
             self.lab.processes.stop(process)
         await empty_ledgers(self._kube)
@@ -93,7 +93,10 @@ class _Site:
         }
 
     async def free_slices(self, count: int) -> Report:
-        """Each freed GPU is the only place in the cluster for the next pod in the queue."""
+        """Frees GPUs, and times the binds that follow.
+
+        Each freed GPU is the only place in the cluster for the next pod in the queue.
+        """
         await self.until_idle()
         writes, cpu, times = api_writes(self.lab), cpu_seconds(self.lab), []
         for number in range(count):

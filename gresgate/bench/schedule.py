@@ -131,7 +131,10 @@ def _plain_pod(name: str, _profile: str) -> Json:
 
 
 async def _to_running(lab: Lab, rounds: int, longest: float) -> Report:
-    """The agents are the real ones, on emulated GPUs that carve at once, under stand-in kubelets."""
+    """Measures the time until pods run.
+
+    The agents are the real ones, on emulated GPUs that carve at once, under stand-in kubelets.
+    """
     singles, rates, running = [], [], "status.phase=Running"
     async with Kube(lab.plan.kubeconfig) as kube:
         for number in range(_SINGLES):

@@ -51,7 +51,7 @@ def _calls(lab: Lab, call: str = "") -> float:
 
 
 def _calls_a_poll(lab: Lab) -> dict[str, float]:
-    """A poll is one list of states."""
+    """Counts the calls to Slurm for each poll, which is one list of states."""
     kinds = ("states", "job", "nodes", "")
     before = [_calls(lab, kind) for kind in kinds]
     wait_for(lambda: _calls(lab, "states") >= before[0] + _POLLS, "polls", 120)
@@ -60,7 +60,10 @@ def _calls_a_poll(lab: Lab) -> dict[str, float]:
 
 
 def _until_bound(slurm: Operator, user: User, name: str) -> float:
-    """Timed from the last look that did not find the job running, which errs against gresgate."""
+    """Times a pod from its job's start to its bind.
+
+    It counts from the last look that did not find the job running, which errs against gresgate.
+    """
     blocker = slurm.sbatch("gpu:1", required_nodes=["hpc-0"], partition="high")
     wait_for(lambda: slurm.state(blocker) == "RUNNING", "a job to take the GPU")
     user.create(name, {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": "hpc-0"}, annotations=_URGENT)

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 
     @classmethod
     def load(cls, certificate: bytes, key: bytes) -> "Pair":
-        """Raises ValueError. Of several certificates, the first is the key's."""
+        """Reads a pair from PEM, or raises ValueError. Of several certificates, the first is the key's."""
         first, private = x509.load_pem_x509_certificates(certificate)[0], serialization.load_pem_private_key(key, None)
         if not isinstance(private, ec.EllipticCurvePrivateKey) or private.public_key() != first.public_key():
             raise ValueError("the key is not the certificate's")

@@ -83,7 +83,7 @@ class CertificateKeeper:
         await self._kube.patch(paths.named(paths.WEBHOOKS, configuration.key), patch, Json, Patch.STRATEGIC)
 
     def _serve(self, files: Files) -> None:
-        """New connections get the new certificate. The key stays in memory, for the file system is read-only."""
+        """Gives new connections this certificate. The key stays in memory, for the file system is read-only."""
         if files[CERTIFICATE] == self._serving:
             return
         with os.fdopen(os.memfd_create("tls"), "wb", buffering=0) as chain:

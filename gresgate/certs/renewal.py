@@ -1,7 +1,7 @@
-"""What the Secret should hold next.
+"""Decides what the Secret should hold next.
 
-A new CA joins the bundle first. It signs the serving certificate only once the API servers have been trusting it
-for a while, and the old CA stays in the bundle until it expires.
+A new CA joins the bundle first. It signs the serving certificate only once the API servers have been trusting it for a
+while, and the old CA stays in the bundle until it expires.
 """
 
 from collections.abc import Collection, Mapping
@@ -38,7 +38,10 @@ USUAL_LIVES = Lives()
 
 
 def renewed(files: Files, hosts: Collection[str], published: bytes, now: datetime, lives: Lives = USUAL_LIVES) -> Files:
-    """`published` is the webhook's caBundle. A Secret with a certificate and no CA key is someone else's to renew."""
+    """Returns the Secret's files, with whatever is due renewed.
+
+    `published` is the webhook's caBundle. A Secret with a certificate and no CA key is someone else's to renew.
+    """
     if files.get(CERTIFICATE) and not files.get(AUTHORITY_KEY):
         return files
     authority, leaf = _load(files, BUNDLE, AUTHORITY_KEY), _load(files, CERTIFICATE, KEY)

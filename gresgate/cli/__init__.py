@@ -40,7 +40,7 @@ def as_kubectl_plugin() -> None:
 
 
 def complete_for_kubectl() -> None:
-    """kubectl gives the words so far as arguments, and takes one candidate a line."""
+    """Prints shell completions. kubectl gives the words so far as arguments, and takes one candidate a line."""
     words = ["gresgate", *sys.argv[1:]]
     os.environ.update(_GRESGATE_COMPLETE="complete_bash", COMP_WORDS=shlex.join(words), COMP_CWORD=str(len(words) - 1))
     app(prog_name="gresgate")

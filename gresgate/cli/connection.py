@@ -35,7 +35,7 @@ def slurm_overrides(url: str | None, token_file: Path | None) -> dict[str, str]:
 
 
 def kubeconfig_of(given: Path | None) -> Path | None:
-    """None stands for the service account, in a pod that has no kubeconfig."""
+    """Returns the kubeconfig to use. None stands for the service account, in a pod that has no kubeconfig."""
     if named := given or os.environ.get("KUBECONFIG"):
         return Path(named)
     usual = Path.home() / ".kube/config"

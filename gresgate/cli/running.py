@@ -27,7 +27,10 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The format of th
 
 
 def emit(output: Format, report: object, text: object) -> None:
-    """`text` is a string, or anything that rich can draw. Colour is used only on a terminal."""
+    """Prints the report in the chosen format.
+
+    `text` is a string, or anything that rich can draw. Colour is used only on a terminal.
+    """
     import msgspec
 
     if output is Format.JSON:
@@ -44,7 +47,7 @@ def emit(output: Format, report: object, text: object) -> None:
 
 @contextmanager
 def reporting(*expected: type[Exception]) -> Iterator[None]:
-    """Errors that users can cause or mend end in one line, with no traceback."""
+    """Turns an error that a user can cause or mend into one line and an exit code, with no traceback."""
     mendable: tuple[type[Exception], ...] = (Invalid, *expected)
     try:
         yield
@@ -54,7 +57,7 @@ def reporting(*expected: type[Exception]) -> Iterator[None]:
 
 
 def run(main: Coroutine[Any, Any, _T]) -> _T:
-    """SIGINT, SIGTERM and SIGHUP cancel `main`, once, so that its clean-up is not cut short."""
+    """Runs `main`. SIGINT, SIGTERM and SIGHUP cancel it only once, so that its clean-up is not cut short."""
     import uvloop
 
     async def until_signalled() -> _T:
@@ -76,7 +79,7 @@ def run_daemon(main: Coroutine[Any, Any, None]) -> None:
 
 
 class _JsonLines(logging.Formatter):
-    """One object a line, so that users' text cannot forge an entry."""
+    """Logs one JSON object a line, so that users' text cannot forge an entry."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {

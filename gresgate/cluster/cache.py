@@ -35,7 +35,7 @@ _Whole = TypeVar("_Whole", bound=Resource)
 
 
 def only(name: str) -> dict[str, str]:
-    """RBAC that names one object allows a list or a watch with this selector."""
+    """Returns the query for one object. RBAC that names that object allows a list or a watch with it."""
     return {"fieldSelector": f"metadata.name={name}"}
 
 
@@ -95,7 +95,7 @@ class Cache(Generic[_R]):
         return iter(list(self._records.values()))
 
     def index(self, value_of: Callable[[_R], Hashable]) -> Index[_R]:
-        """Records whose value is empty are left out. Call this before `run`."""
+        """Adds an index, which leaves out the records whose value is empty. Call this before `run`."""
         self._indexes.append(Index(value_of))
         return self._indexes[-1]
 
@@ -127,7 +127,10 @@ class Cache(Generic[_R]):
         return record
 
     async def until_seen(self, created: _R) -> None:
-        """A new record cannot be absorbed, for it may have been deleted since. Gives up after a few seconds."""
+        """Waits until the watch shows a record that we have created, for at most a few seconds.
+
+        A new record cannot be absorbed, for it may have been deleted since.
+        """
         seen = asyncio.Event()
 
         def on_change(latest: _R, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""Events. Each is named for what it says, so saying it again makes no second one."""
+"""Records Kubernetes events. Each is named for what it says, so saying it again makes no second one."""
 
 import hashlib
 import logging
@@ -20,7 +20,7 @@ _ROUTINE = {
 
 
 async def record(kube: Kube, subject: dict[str, str], verdict: Verdict, now: float, occasion: object = "") -> None:
-    """`subject` is an object reference. An event that cannot be stored stops nothing."""
+    """Records an event on `subject`, an object reference. An event that cannot be stored stops nothing."""
     digest = hashlib.sha256(f"{subject['uid']}{verdict.reason}{verdict.message}{occasion}".encode()).hexdigest()[:16]
     event = {
         "metadata": {"name": f"{subject['name'][:200].rstrip('.-')}.{digest}"},

@@ -19,7 +19,10 @@ async def feeding(
     on_pod: Callable[[Pod, bool], None],
     changed: Callable[[list[str]], None] = lambda _displaced: None,
 ) -> AsyncIterator[None]:
-    """Pods go to `on_pod`, with whether they exist. `changed` hears of all else, with the pods that it displaced."""
+    """Passes each change in the caches on to the inventory.
+
+    Pods go to `on_pod`, with whether they exist. `changed` hears of all else, with the pods that it displaced.
+    """
 
     def on_node(latest: Versioned, *_: object) -> None:
         name = latest.key

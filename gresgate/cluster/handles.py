@@ -1,4 +1,4 @@
-"""What the extender and the reconcilers are given to see and to act with."""
+"""Bundles the caches and the writers that the extender and the reconcilers work with."""
 
 from gresgate.cluster.job_cache import JobCache
 from gresgate.cluster.ledger import Ledger

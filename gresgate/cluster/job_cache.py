@@ -63,18 +63,20 @@ class JobCache:
         return self._settled_epoch == self._epoch
 
     def view(self, job_id: int) -> JobView | None:
+        """Returns what the job was when last read, or None if it has not been read."""
         if self.trouble:
             return Unknown(self.trouble)
         return entry.view if (entry := self._entries.get(job_id)) else None
 
     def unended(self) -> list[Job] | None:
-        """Our jobs, by the last poll. None while a listed job has not been read."""
+        """Returns our jobs that had not ended at the last poll, or None while a listed job has not been read."""
         if self.trouble or not self.settled or self._foreign_epoch != self._epoch or any(self._unseen(())):
             return None
         jobs = (entry.view for job_id, entry in self._entries.items() if self._is_listed_unended(job_id))
         return [job for job in jobs if isinstance(job, Job) and self.ownership.covers(job)]
 
     async def read(self, job_id: int, user: str | None = None) -> JobView:
+        """Reads the job from Slurm now, and keeps the answer."""
         pods = self._snapshot.pods_of_job[job_id]
         user = user or next((pod.ticket.user for pod in pods if pod.ticket and not pod.finished), None)
         began, epoch, listed_as = self._snapshot.now(), self._epoch, self.listed.get(job_id)
@@ -129,7 +131,7 @@ class JobCache:
         self._notify(rotation)  # the nodes that a pending job may use change without its doing so
 
     def _jobs_of_live_pods(self) -> tuple[set[int], set[int]]:
-        """Those that have a bound pod, and the others."""
+        """Returns the ids of the jobs that have a bound pod, and of those whose pods all wait."""
         live = [(pod.job_in_use, pod.node) for pod in self._snapshot.pods if pod.job_in_use and not pod.finished]
         bound = {job_id for job_id, node in live if node}
         return bound, {job_id for job_id, _ in live} - bound
@@ -142,7 +144,7 @@ class JobCache:
         return entry is None or entry.epoch != self._epoch or entry.listed_as != self.listed.get(job_id)
 
     def _needs_reading(self, job_id: int) -> bool:
-        """The end of a Prolog does not show in the list."""
+        """Says whether the job may have changed. The end of a Prolog does not show in the list."""
         if self._is_outdated(job_id):
             return True
         view = self._entries[job_id].view
@@ -159,7 +161,10 @@ class JobCache:
                 yield job_id
 
     async def _confirm_foreign(self) -> None:
-        """Ids are given out in order. So if the highest still names the same job, none has been given out again."""
+        """Checks that the ids of other users' jobs still name those jobs, after Slurm may have lost its state.
+
+        Ids are given out in order. So if the highest still names the same job, none has been given out again.
+        """
         epoch = self._epoch
         if self._foreign and self._foreign_epoch != epoch:
             job_id, submitted = max(self._foreign.items())
@@ -172,7 +177,10 @@ class JobCache:
         self._foreign_epoch = epoch
 
     def _rotation(self, bound: set[int], waiting: set[int]) -> list[int]:
-        """A few of each kind, and more of the running jobs while one that waits might preempt them."""
+        """Chooses the jobs to read without a cause.
+
+        It takes a few of each kind, and more of the running jobs while one that waits might preempt them.
+        """
         running = self._longest_unread(bound, ROTATION_READS // 2 if waiting else ROTATION_READS)
         rotation = running + self._longest_unread(waiting, ROTATION_READS - len(running))
         if any("PENDING" in states for states in self.listed.values()):

@@ -1,4 +1,4 @@
-"""The GpuNodes' specs, changed by compare-and-swap."""
+"""Writes the GpuNodes' specs, which are the ledger of slices, by compare-and-swap."""
 
 from typing import Any
 
@@ -23,16 +23,18 @@ class Ledger:
         self._cache.absorb(await self._kube.get(_path(name), GpuNode))
 
     async def open(self, name: str, spec: GpuNodeSpec) -> None:
+        """Creates the GpuNode."""
         kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuNode"}
         await self._kube.send("POST", paths.GPU_NODES, {**kind, "metadata": {"name": name}, "spec": spec})
 
     async def swap(self, seen: GpuNode, **changes: Any) -> None:
-        """Raises Conflict unless the GpuNode, with its agent's report, is exactly as it was seen."""
+        """Changes fields of the spec. Raises Conflict unless the GpuNode, with its status, is still as seen."""
         spec = {to_camel(field): value for field, value in changes.items()}
         body = {"metadata": {"resourceVersion": str(seen.version), **UNTRACKED}, "spec": spec}
         self._cache.absorb(await self._kube.patch(_path(seen.key), body, GpuNode))
 
     async def close(self, seen: GpuNode) -> None:
+        """Deletes the GpuNode, if it is still as seen."""
         await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
 
 

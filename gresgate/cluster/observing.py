@@ -40,5 +40,5 @@ class _ReadsOnly:
 
 
 def observing(client: _Client) -> _Client:
-    """Any call that is not known to be a read is refused."""
+    """Wraps a client so that it refuses any call that is not known to be a read."""
     return cast(_Client, _ReadsOnly(client))

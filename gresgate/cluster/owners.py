@@ -17,7 +17,10 @@ _KEEP_SECONDS = 1  # enough for the pods of one burst to share a read
 
 
 class Lineage(NamedTuple):
-    """Root first. There is one link more than owners if the last is gone, or of a kind that gresgate may not read."""
+    """A pod's owners, root first.
+
+    There is one link more than owners if the last is gone, or of a kind that gresgate may not read.
+    """
 
     links: list[OwnerReference]
     owners: list[Json]
@@ -50,7 +53,7 @@ class Owners:
         return Lineage(links, owners, await self._pod_group(pod), orphaned)
 
     async def read(self, link: OwnerReference, namespace: str) -> Json | None:
-        """Whatever has that name now."""
+        """Reads whatever object has the owner's name now."""
         collection = paths.namespaced(link.api_version, namespace, paths.plural(link.kind))
         return await self._kube.find(paths.named(collection, link.name), Json)
 

@@ -27,7 +27,7 @@ class Pods:
         self._snapshot = snapshot
 
     async def read(self, ref: PodRef) -> Pod | None:
-        """From the API server. None is proof that the pod is gone."""
+        """Reads the pod from the API server. None is proof that it is gone."""
         manifest = await self._kube.find(paths.pod(ref), PodManifest)
         return self._snapshot.pods.absorb(Pod.of(manifest)) if manifest and manifest.metadata.uid == ref.uid else None
 
@@ -38,11 +38,11 @@ class Pods:
     async def patch_metadata(
         self, pod: Pod, labels: Mapping[str, str | None] = {}, annotations: Mapping[str, object] = {}
     ) -> Pod:
-        """None removes a key, and a record is stored as JSON."""
+        """Changes labels and annotations. None removes a key, and a record is stored as JSON."""
         return await self._patch(pod, "", {"labels": labels, "annotations": _as_text(annotations)})
 
     async def touch(self, pod: Pod) -> Pod:
-        """Defeats any write that is still in flight for this version, and wakes the scheduler or the kubelet."""
+        """Changes the pod's version, which defeats any write still in flight and wakes the scheduler or the kubelet."""
         return await self.patch_metadata(pod, annotations={names.TOUCHED: secrets.token_hex(4)})
 
     async def ungate(self, pod: Pod) -> None:
@@ -50,7 +50,7 @@ class Pods:
         metrics.GATE_SECONDS.observe(self._snapshot.now() - pod.created)
 
     async def steer(self, pod: Pod, selector: Mapping[str, str], taints: Iterable[Taint]) -> Pod:
-        """Only a gated pod's selector can be added to."""
+        """Adds a node selector and tolerations to the pod. Only a gated pod's selector can be added to."""
         changes: list[Json] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": str(pod.version)},
             {"op": "add", "path": "/spec/nodeSelector", "value": {**dict(pod.rules.selector), **selector}},
@@ -82,7 +82,10 @@ class Pods:
         return pod
 
     async def evict(self, pod: Pod, verdict: Verdict, grace: int) -> None:
-        """Deletes rather than evicts: a disruption budget cannot keep a pod on a GPU that is no longer its own."""
+        """Deletes the pod, with a DisruptionTarget condition and an event that say why.
+
+        It avoids the Eviction API, for a disruption budget cannot keep a pod on a GPU that is no longer its own.
+        """
         if self._snapshot.switches.is_paused(self._snapshot.now()):
             await self.record_event(
                 pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions")

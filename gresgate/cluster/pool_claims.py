@@ -21,23 +21,25 @@ class PoolClaims:
         self._kube = kube
         self._snapshot = snapshot
         self._cache = snapshot.pool_claims
-        self.counting = asyncio.Lock()  # held from a look at a cap or a budget until the write that it allows
+        self.counting = asyncio.Lock()  # held from a look at the budget for deletions until the write that it allows
 
     async def read(self, name: str) -> NodePoolClaim | None:
         claim = await self._kube.find(_path(name), NodePoolClaim)
         return claim and self._cache.absorb(claim)
 
     async def open(self, name: str, spec: ClaimSpec) -> NodePoolClaim:
-        """Returns once the cache shows it, so that the next look at a cap counts it."""
+        """Creates the NodePoolClaim. Returns once the cache shows it, so that the next look at a cap counts it."""
         body = {**_KIND, "metadata": {"name": name}, "spec": spec}
         claim = await self._kube.create(paths.POOL_CLAIMS, body, NodePoolClaim)
         await self._cache.until_seen(claim)
         return claim
 
     async def want(self, seen: NodePoolClaim, spec: ClaimSpec) -> NodePoolClaim:
+        """Replaces the spec."""
         return self._cache.absorb(await self._kube.swap(_path(seen.key), seen.version, "spec", spec, NodePoolClaim))
 
     async def report(self, seen: NodePoolClaim, status: ClaimStatus) -> NodePoolClaim:
+        """Replaces the status, and records an event if its message is new."""
         if status == seen.status:
             return seen
         claim = self._cache.absorb(
@@ -48,6 +50,7 @@ class PoolClaims:
         return claim
 
     async def close(self, seen: NodePoolClaim) -> None:
+        """Deletes the NodePoolClaim."""
         await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
 
     async def record_event(self, claim: NodePoolClaim, verdict: Verdict) -> None:

@@ -28,7 +28,7 @@ class SlurmMap:
 
     @property
     def current(self) -> NodeMap | None:
-        """None until Slurm has answered once."""
+        """The map of Slurm's nodes, or None until Slurm has answered once."""
         if self._map is None and self._listed is not None:
             self._map = NodeMap(self._listed, self._snapshot.nodes)
         return self._map

@@ -24,7 +24,7 @@ _OTHER_PODS = f"spec.schedulerName!={names.SCHEDULER},status.phase!=Succeeded,st
 
 
 class Snapshot:
-    """It changes only between awaits, so a function that does not await sees one state."""
+    """All the caches. They change only between awaits, so a function that does not await sees one state."""
 
     def __init__(self, kube: Kube, now: Callable[[], float] = time.time, namespace: str = names.NAMESPACE) -> None:
         self.now = now

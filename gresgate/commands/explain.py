@@ -1,4 +1,4 @@
-"""Why a pod waits, or what would happen to one. It needs a tenant's own rights, and creates nothing."""
+"""Explains why a pod waits, or what would happen to one. It needs a tenant's own rights, and creates nothing."""
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ class _Event(Resource, frozen=True):
 
 
 async def explain_pods(kube: Kube, namespace: str | None, name: str | None) -> list[Explanation]:
-    """With no name, every pod that is not bound. With no namespace, in all of them."""
+    """Explains the named pod, or else every pod that is not bound. With no namespace, it looks in all."""
     path = paths.namespaced("v1", namespace, "pods") if namespace else paths.PODS
     found = await kube.all(path, PodManifest, fieldSelector=f"metadata.name={name}" if name else "spec.nodeName=")
     if found or name is None:
@@ -49,7 +49,10 @@ async def explain_pods(kube: Kube, namespace: str | None, name: str | None) -> l
 
 
 async def explain_template(kube: Kube, namespace: str, template: Template) -> Explanation:
-    """The first dry run meets every admission check, quotas included. The second asks what gresgate would do next."""
+    """Says what would happen to a pod of this template.
+
+    The first dry run meets every admission check, quotas included. The second asks what gresgate would do next.
+    """
     namespace, evidence = template.namespace or namespace, Evidence()
     try:
         pod = Pod.of(msgspec.json.decode(await dry_run(kube, namespace, template.pod), type=PodManifest))
@@ -99,7 +102,10 @@ async def _explain_pod(kube: Kube, manifest: PodManifest) -> Explanation:
 
 
 async def ask(kube: Kube, namespace: str, pod: Json, question: Question) -> Answer:
-    """One who may only read pods, or who asks while gresgate is down, gets no more than the pod itself says."""
+    """Puts a question to the service, in a dry-run pod.
+
+    One who may only read pods, or who asks while gresgate is down, gets an empty answer.
+    """
     try:
         await dry_run(kube, namespace, asking(pod, question))
     except KubeError as refusal:

@@ -1,4 +1,4 @@
-"""The pods that a file of manifests would make."""
+"""Finds the pods that a file of manifests would make."""
 
 import json
 from collections.abc import Iterator

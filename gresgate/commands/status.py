@@ -1,4 +1,4 @@
-"""Pools, nodes, GPUs and the queue, as far as the user's rights reach."""
+"""Shows pools, nodes, GPUs and the queue, as far as the user's rights reach."""
 
 import asyncio
 import time
@@ -38,7 +38,7 @@ class StatusReader:
         self._hidden: list[str] = []
 
     async def open(self, namespace: str | None, fallback: str | None) -> None:
-        """One who may not list the pods of all namespaces gets those of `fallback`."""
+        """Lists what the user may read. One who may not list the pods of all namespaces gets those of `fallback`."""
         snapshot = self._snapshot
         for cache in (snapshot.pools, snapshot.pool_claims, snapshot.gpu_nodes, snapshot.nodes):
             try:
@@ -110,7 +110,7 @@ def _node(node: overview.NodeRow) -> Text:
 
 
 def _label(piece: overview.SliceRow | None, width: int) -> str:
-    """The end of a pod's name is what tells it from its siblings."""
+    """Fits a slice's owner into `width`. The end of a pod's name is what tells it from its siblings."""
     owner = (piece.owner or piece.state) if piece else "free"
     choices = (
         f"{owner} {piece.profile}" if piece else owner,

@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    """As kubectl draws one."""
+    """Draws a table as kubectl does."""
     drawn = Table(*headings, box=None, pad_edge=False)
     for column in drawn.columns[:-1]:
         column.no_wrap = True

@@ -35,7 +35,7 @@ class Unfinished(Exception):
 
 
 async def dependants(kube: Kube) -> list[Pod]:
-    """They hold a job, a slice or a pool, or wait for a scheduler that will be gone."""
+    """Lists the pods that hold a job, a slice or a pool, or wait for a scheduler that will be gone."""
     ours = await kube.all(paths.PODS, PodManifest, fieldSelector=f"spec.schedulerName={names.SCHEDULER}")
     pods = (Pod.of(manifest) for manifest in ours)
     return [pod for pod in pods if not pod.finished and (pod.needs_job or pod.claim or pod.steered or not pod.node)]
@@ -143,7 +143,10 @@ class LateUninstall(Uninstall):
                 await self._kube.delete(paths.pod(pod.ref), uid=pod.key, grace=0)
 
     async def _until_nothing_remains(self) -> None:
-        """No agent will report its slices destroyed, so their GpuNodes would stay for good."""
+        """Removes the GpuNodes that have slices, and then waits for the rest to go.
+
+        No agent will report its slices destroyed, so those GpuNodes would stay for good.
+        """
         for record in await self._kube.all(paths.GPU_NODES, GpuNode):
             if any(piece.pod_uid for piece in record.status.slices):
                 self.still_carved.append(record.key)

@@ -18,7 +18,7 @@ _UNITS = {"d": _DAY, "h": _HOUR, "m": _MINUTE, "s": 1}
 
 
 def minutes(text: str) -> int:
-    """As in Slurm, seconds round up and zero means no limit."""
+    """Reads a time limit. As in Slurm, seconds round up and zero means no limit."""
     seconds = _seconds(text.strip().lower()) if re.fullmatch(PATTERN, text.strip(), re.ASCII) else None
     if seconds is None or seconds >= (UNLIMITED - 1) * _MINUTE:
         raise Invalid(f"{text!r} is not {WANTED}")

@@ -1,3 +1,5 @@
+"""The errors that every layer shares, and the hint for a misspelt word."""
+
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -15,7 +17,7 @@ class Withheld(Exception):
 
 
 class Paused(Withheld):
-    """For now."""
+    """A change that is withheld only until an admin's pause ends."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ class Answers:
         self._settings = settings
 
     def answer(self, question: Question, dry_run_pod: Pod) -> Answer:
-        """`dry_run_pod` is the dry-run pod, as admission would leave it."""
+        """Answers one question. `dry_run_pod` carries it, and is as admission would leave it."""
         if not self._snapshot.is_synced:
             return Answer()
         if not question.uid:

@@ -27,7 +27,10 @@ def debug_routes(kube: Kube, snapshot: Snapshot, journal: Journal) -> APIRouter:
 
     @routes.get("/")
     async def live_page(request: Request) -> Response:
-        """A browser sends no token for a page, so a refusal has the same body. It holds no data, and asks for one."""
+        """Serves the page, which holds no data and asks for a token.
+
+        A browser sends no token for a page, so a refusal has the same body.
+        """
         try:
             await guard(request)
         except HTTPException as refusal:

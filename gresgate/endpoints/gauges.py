@@ -51,7 +51,7 @@ def _name_jobless_pods(snapshot: Snapshot, exempt: Collection[str]) -> None:
 
 
 def _profile(demand: Demand, listed: Collection[str]) -> str:
-    """Users can make profile names up, so only listed ones become labels."""
+    """Returns the value of the label `profile`. Users can make names up, so only listed ones become labels."""
     if not demand.slices:
         return "tpu" if demand.tpus else "gpu" if demand.gpus else "none"
     largest = max(demand.profiles, key=parse_profile)

@@ -16,7 +16,10 @@ def health_routes(
     checks: Mapping[str, Callable[[], bool]],
     before_scrape: Callable[[], None] = lambda: None,
 ) -> APIRouter:
-    """Slurm is not among the checks: its outage must not take the webhook out of its Service."""
+    """Serves /healthz, /readyz and /metrics.
+
+    Slurm is not among the checks: its outage must not take the webhook out of its Service.
+    """
     routes = APIRouter()
 
     def silences() -> list[str]:

@@ -32,7 +32,7 @@ HEADERS = {
 
 
 def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str, object]:
-    """`text` keeps the nodes, pods and pools whose names contain it."""
+    """Returns the data of one view. `text` keeps the nodes, pods and pools whose names contain it."""
 
     def shows(record: GpuNode) -> bool:
         named = text in record.key or any(text in str(allocation.pod) for allocation in record.spec.allocations)

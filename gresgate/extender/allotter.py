@@ -58,7 +58,7 @@ class Allotter:
                 return
 
     def _allocations(self, pod: Pod, node: str, batch: _Batch) -> list[Allocation]:
-        """Each choice is assumed, so the next pod's avoids them."""
+        """Chooses the places of one pod's slices. Each choice is assumed, so the next pod's avoids it."""
         try:
             places, attempt = self._chooser.choose(pod, [node])[0].places, secrets.token_hex(6)
         except Unfit as why:

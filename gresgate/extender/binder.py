@@ -28,7 +28,10 @@ class Binder:
         self._allotter = Allotter(cluster, chooser)
 
     async def bind(self, ref: PodRef, node: str) -> None:
-        """The cached pod will do for a first try, for a Binding of an outdated version fails."""
+        """Binds the pod, or raises Unfit.
+
+        The cached pod will do for a first try, for a Binding of an outdated version fails.
+        """
         pods, cached = self._cluster.pods, self._cluster.snapshot.pods.get(ref.uid)
         try:
             if cached and cached.awaits_node and not (cached.gates or cached.needs_job):
@@ -53,6 +56,7 @@ class Binder:
         await self._cluster.pods.bind(pod, node, {names.RUN: await self._run_of(pod, node)} if pod.needs_job else {})
 
     async def _run_of(self, pod: Pod, name: str) -> Run:
+        """Reads the pod's job afresh, and raises Unfit unless it runs and holds this node for the pod."""
         if self._slurm is None or pod.job is None or pod.ticket is None:
             raise Unfit("the pod has no Slurm job")
         job = await look_up(self._slurm, pod.job, pod.ticket.user)

@@ -1,7 +1,7 @@
-"""Choices that are remembered from filter until bind.
+"""Remembers the choice of a node from filter until bind.
 
-The scheduler filters the next pod before the last one's bind has landed, and never says when it gives a choice up.
-So each choice is assumed for a short time. That only saves retries: the ledger decides.
+The scheduler filters the next pod before the last one's bind has landed, and never says when it gives a choice up. So
+each choice is assumed for a short time. That only saves retries: the ledger decides.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ class Chooser:
                 self.ready = False
 
     def consider(self, pod: Pod, offered: Collection[str]) -> list[Placement]:
-        """Raises Unfit."""
+        """Returns where the pod would go, and assumes nothing. Raises Unfit."""
         self.forget(pod.key)
         return choose(pod, offered, self.inventory)
 
@@ -46,7 +46,10 @@ class Chooser:
         return placements
 
     def may_preempt(self, pod: Pod, node: str, victims: Collection[str]) -> bool:
-        """Priority orders the gate. It takes no slice and no Slurm job away from a pod that has one."""
+        """Says whether the scheduler may evict these victims for the pod.
+
+        Priority orders the gate. It takes no slice and no Slurm job away from a pod that has one.
+        """
         try:
             self.consider(pod, [node])
         except Unfit:

@@ -77,7 +77,10 @@ async def _bind(binder: Binder, asked: BindArguments) -> dict[str, object]:
 
 
 def _useful_victims(chooser: Chooser, asked: PreemptArguments) -> dict[str, object]:
-    """Preemption skips filter, and would evict pods from a node that this one is then refused."""
+    """Keeps the nodes on which preemption would help.
+
+    Preemption skips filter, and would evict pods from a node that this one is then refused.
+    """
     candidates = asked.node_name_to_meta_victims or {}
     pod = Pod.of(asked.pod)
     return {node: victims for node, victims in candidates.items() if chooser.may_preempt(pod, node, _uids(victims))}

@@ -49,7 +49,10 @@ class Event(Struct):
 
 
 class Kube:
-    """Watches and leases have connections of their own, so that neither waits behind a burst of other requests."""
+    """A client of the API server.
+
+    Watches and leases have connections of their own, so that neither waits behind a burst of other requests.
+    """
 
     def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._credentials = Credentials(kubeconfig, context)
@@ -128,7 +131,7 @@ class Kube:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> bytes:
-        """Sends again when a 429 says so, for as long as one request may take."""
+        """Sends one request. It sends it again when a 429 says so, for as long as one request may take."""
         data = None if body is None else msgspec.json.encode(body)
         clock = asyncio.get_running_loop().time
         deadline = clock() + _REQUEST_SECONDS

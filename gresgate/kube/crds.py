@@ -68,7 +68,7 @@ def _crd(kind: Any) -> dict[str, Any]:
 
 
 def _structural(schema: dict[str, Any], components: dict[str, Any]) -> dict[str, Any]:
-    """Kubernetes takes no references and no unions, and wants a type everywhere."""
+    """Makes a JSON schema structural: Kubernetes takes no references and no unions, and wants a type everywhere."""
     if "anyOf" in schema:
         return _structural(next(option for option in schema["anyOf"] if option.get("type") != "null"), components)
     if "$ref" in schema:

@@ -44,7 +44,10 @@ class _Kubeconfig(KubeConfigLoader):  # type: ignore[misc]
 
 
 class Credentials:
-    """With no kubeconfig, those of the pod's service account. The user's own default is never picked up."""
+    """The credentials of a kubeconfig, or else of the pod's service account.
+
+    The user's own default kubeconfig is never picked up.
+    """
 
     def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._source = Configuration()
@@ -104,7 +107,7 @@ def _piped(content: bytes) -> Iterator[str]:
 
 
 def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
-    """Of credentials that have been loaded, and so are known to be readable."""
+    """Returns the context's namespace. Call it once the credentials have loaded, and so are known to be readable."""
     if kubeconfig is None:
         return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text().strip()
     contexts, current = config.list_kube_config_contexts(str(kubeconfig))

@@ -32,6 +32,6 @@ def pod(ref: PodRef) -> str:
 
 
 def plural(kind: str) -> str:
-    """The guess that client-go makes without discovery."""
+    """Guesses a kind's resource name, as client-go does without discovery."""
     word = kind.lower()
     return word + "es" if word.endswith("s") else word[:-1] + "ies" if word.endswith("y") else word + "s"

@@ -49,12 +49,12 @@ class Card(Record, frozen=True):
 
 class Hardware(Protocol):
     def opened(self) -> AbstractContextManager[None]:
-        """The other calls work only inside. An open NVML keeps the driver from being unloaded."""
+        """Opens the driver for the other calls, which work only inside. An open NVML keeps it from being unloaded."""
 
     def cards(self) -> list[Card]: ...
 
     def enable_mig(self, gpu: str) -> None:
-        """Refuses while the GPU runs a process. It is called again for a GPU that NEEDS_RESET."""
+        """Turns MIG on, unless the GPU runs a process. It is called again for a GPU that NEEDS_RESET."""
 
     def create(self, place: Place) -> None:
         """Makes a GPU instance and a compute instance that fills it, or neither."""

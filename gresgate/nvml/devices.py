@@ -8,7 +8,7 @@ _GPU_MAJOR = 195  # fixed in the kernel's registry of devices
 
 
 class DeviceTable:
-    """Numbers are given in full, because the driver makes the capability nodes on the host only on demand."""
+    """Looks up device numbers. They are given in full, for the driver makes capability nodes only on demand."""
 
     def __init__(self, proc: Path) -> None:
         try:

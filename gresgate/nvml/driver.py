@@ -119,7 +119,7 @@ def _failing_as(action: str) -> Iterator[None]:
 
 
 def _handle_of(gpu: str) -> Any:
-    """NVML's own look-up by UUID fails while any GPU of the node is lost."""
+    """Finds a GPU by walking the list. NVML's own look-up by UUID fails while any GPU of the node is lost."""
     for index in range(nvml.nvmlDeviceGetCount()):
         with suppress(nvml.NVMLError):
             handle = nvml.nvmlDeviceGetHandleByIndex(index)

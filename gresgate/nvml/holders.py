@@ -1,4 +1,4 @@
-"""Which processes hold a GPU open. NVML lists only those that compute, and a monitor such as DCGM does not."""
+"""Finds the processes that hold a GPU open. NVML lists only those that compute, which DCGM does not."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def holders_of(gpu_minor: int, proc: Path) -> list[str]:
-    """Each as `name (pid 12)`, leaving out this process."""
+    """Returns each as `name (pid 12)`, leaving out this process."""
     holders = []
     for process in sorted(proc.glob("[0-9]*")):
         with suppress(OSError):  # it has ended

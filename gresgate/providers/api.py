@@ -23,18 +23,21 @@ class Rejected(CloudError):
 
 class Provider(Protocol):
     async def pools(self) -> list[CloudPool]:
-        """Everybody's."""
+        """Lists all of the cluster's pools, whoever made them."""
 
     async def pool(self, name: str) -> CloudPool | None:
-        """None is proof that there is no such pool."""
+        """Reads one pool. None is proof that there is no such pool."""
 
     async def create(self, name: str, shape: PoolShape, tags: PoolTags) -> str:
-        """Returns the operation, if there is one to follow. A name that is taken is no error, and changes nothing."""
+        """Starts to create the pool, and returns the operation if there is one to follow.
+
+        A name that is taken is no error, and changes nothing.
+        """
 
     async def operation(self, name: str) -> Operation: ...
 
     async def delete(self, pool: CloudPool) -> None:
-        """A pool that has gone already is no error."""
+        """Starts to delete the pool. A pool that has gone already is no error."""
 
 
 def as_labels(tags: PoolTags) -> dict[str, str]:

@@ -76,7 +76,7 @@ class Gke:
 
     @cached_property
     def _client(self) -> gke.ClusterManagerClient:
-        """Made in a thread, for finding credentials may take a request."""
+        """The client. It is made in a thread, for finding credentials may take a request."""
         return gke.ClusterManagerClient(
             credentials=AnonymousCredentials() if self._settings.anonymous else None,  # type: ignore[no-untyped-call]
             transport="rest",
@@ -87,7 +87,7 @@ class Gke:
         return f"{self._settings.cluster}/nodePools/{name}"
 
     async def _call(self, method: Callable[[gke.ClusterManagerClient], Any], request: Mapping[str, object]) -> Any:
-        """With no retries, for a deletion that is repeated later may no longer be right."""
+        """Calls GKE in a thread, with no retries, for a deletion that is repeated later may no longer be right."""
         try:
             return await asyncio.to_thread(lambda: method(self._client)(request, retry=None, timeout=_TIMEOUT_SECONDS))
         except exceptions.GoogleAPICallError as error:

@@ -1,4 +1,4 @@
-"""A pool's shape, as GKE wants to be told it."""
+"""Turns a pool's shape into GKE's request for a node pool."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Which replica runs the loops.
+"""Elects the replica that runs the loops.
 
 This only saves work. A Lease cannot fence a leader that froze, so safety rests on conditional writes.
 """
@@ -21,7 +21,10 @@ _DURATION, _RENEW_DEADLINE, _RETRY = 15, 10, 2  # seconds, as in client-go
 
 
 class Lease:
-    """`identity` should outlast the process, like a pod's name, so that a restarted leader goes on at once."""
+    """Runs `lead` while this replica holds the Lease.
+
+    `identity` should outlast the process, like a pod's name, so that a restarted leader goes on at once.
+    """
 
     def __init__(
         self, kube: Kube, namespace: str, identity: str, lead: Callable[[], Coroutine[None, None, None]]

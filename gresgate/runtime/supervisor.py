@@ -14,7 +14,10 @@ _DEATHS, _WINDOW_SECONDS = 5, 300
 
 
 class Supervisor:
-    """They start again together, for a listener that failed has left what it was keeping half changed."""
+    """Runs loops, and starts all of them again when one dies.
+
+    They start again together, for a listener that failed has left what it was keeping half changed.
+    """
 
     def __init__(self, *loops: Loop) -> None:
         self._loops = loops
@@ -27,7 +30,7 @@ class Supervisor:
 
     @property
     def is_hopeless(self) -> bool:
-        """A new process may help where new loops did not."""
+        """Whether loops die so often that only a new process may help."""
         return len(self.recent_deaths) == _DEATHS
 
     async def run(self) -> None:
@@ -42,5 +45,5 @@ class Supervisor:
 
 
 def _root_cause(error: BaseException) -> str:
-    """Its kind alone, for the health routes are open to all."""
+    """Names the kind of error and no more, for the health routes are open to all."""
     return _root_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else type(error).__name__

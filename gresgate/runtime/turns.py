@@ -1,3 +1,5 @@
+"""Shares the event loop during a long walk."""
+
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar

@@ -28,12 +28,15 @@ class Refused(SlurmError):
 
 
 def is_refusal(error_number: int) -> bool:
-    """The errors of slurmctld, of its plugins and of slurmrestd's parser. The others are about reaching it."""
+    """Says whether the error is one of slurmctld, its plugins or slurmrestd's parser.
+
+    The others are about reaching it.
+    """
     return error_number // 1000 in (2, 9) or error_number in (UNKNOWN_USER, PLUGIN_ERROR, NO_TIME_LIMIT)
 
 
 def explain_refusal(error_number: int, words: str, spec: JobSpec) -> str:
-    """Slurm's words for refusing a job, with the cause or the fix where they give neither."""
+    """Returns slurm's words for refusing a job, with the cause or the fix where they give neither."""
     if error_number == INVALID_ACCOUNT:
         return f"{words}. {missing_association(spec)}"
     if error_number == INVALID_QOS:
@@ -47,10 +50,10 @@ def explain_refusal(error_number: int, words: str, spec: JobSpec) -> str:
 
 class Slurm(Protocol):
     async def states(self) -> dict[int, tuple[str, ...]]:
-        """Every plain job's states. A job that is missing here need not be gone."""
+        """Lists every plain job's states. A job that is missing here need not be gone."""
 
     async def job(self, job_id: int, user: str | None = None) -> Job | Gone:
-        """`Gone` is only proof when `user` is the job's own, for PrivateData hides a job from others."""
+        """Reads one job. `Gone` is only proof when `user` is the job's own, for PrivateData hides a job from others."""
 
     async def submit(self, spec: JobSpec) -> int: ...
 

@@ -20,7 +20,7 @@ _LIST = re.compile(rf"(?:{_ITEM}(?:,{_ITEM})*+)?")
 
 
 def expand(hosts: str) -> tuple[str, ...]:
-    """The names in a host list, in alphabetical order."""
+    """Returns the names in a host list, in alphabetical order."""
     return tuple(sorted(names_in(hosts)))
 
 
@@ -36,7 +36,7 @@ def names_in(hosts: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def in_gang_order(hosts: str) -> tuple[str, ...]:
-    """A job's nodes. The pods of a gang store their places in this order, so it may never change."""
+    """Returns a job's nodes in order. The pods of a gang store indexes into this, so it may never change."""
     if len(names := expand(hosts)) < 2:
         return names
     try:
@@ -56,7 +56,7 @@ def _expand_item(item: str, most: int) -> list[str]:
 
 
 def _numbers(span: str) -> tuple[range, int]:
-    """The numbers of 008-012, and their width."""
+    """Returns the numbers of 008-012, and their width."""
     first, _, last = span.partition("-")
     if not (numbers := range(int(first), int(last or first) + 1)):
         raise SlurmError(f"unreadable host list: the range {span} runs backwards")

@@ -40,19 +40,19 @@ async def read_cluster(transport: Transport) -> Cluster:
 
 
 async def read_configuration(transport: Transport) -> dict[str, str]:
-    """slurm.conf, spelt as by `scontrol show config`. It is served from Slurm 26.05 on."""
+    """Reads slurm.conf, spelt as by `scontrol show config`. It is served from Slurm 26.05 on."""
     reply = await transport.call("conf", "GET", "conf", _Configuration)
     return {key: _as_text(value) for key, value in reply.slurm_conf.items()}
 
 
 async def read_partitions(transport: Transport) -> dict[str, Partition]:
-    """With accounting, slurmrestd needs slurmdbd to answer this."""
+    """Lists the partitions. With accounting, slurmrestd needs slurmdbd to answer this."""
     reply = await transport.call("partitions", "GET", "partitions/", _Partitions)
     return {info.name: info.to_partition() for info in reply.partitions}
 
 
 async def read_associations(transport: Transport, cluster: str) -> list[Association]:
-    """Those of users. slurmrestd serves them only with its slurmdbd plugin."""
+    """Lists the users' associations. slurmrestd serves them only with its slurmdbd plugin."""
     reply = await transport.call("associations", "GET", "associations/", _Associations, api="slurmdb")
     return [info.to_association() for info in reply.associations if info.user and info.cluster == cluster]
 

@@ -38,7 +38,10 @@ def guarded(call: Callable[..., _T], *arguments: object) -> _T:
 
 
 def states() -> dict[int, tuple[str, ...]]:
-    """pyslurm can only load every field of every job. squeue makes the cheap request that slurmrestd makes."""
+    """Lists job states with squeue, which makes the cheap request that slurmrestd makes.
+
+    pyslurm can only load every field of every job.
+    """
     command = ["squeue", "--only-job-state", "--states=all", "--noheader", "--format=%i %T"]
     listed = subprocess.run(command, capture_output=True, text=True)
     if listed.returncode:
@@ -121,7 +124,7 @@ def _submit(spec: JobSpec, account: pwd.struct_passwd) -> int:
 
 
 def exclude(job_id: int, excluded: list[str]) -> None:
-    """pyslurm takes an empty list for "no change"."""
+    """Replaces a job's excluded nodes with scontrol, for pyslurm takes an empty list for "no change"."""
     done = subprocess.run(
         ["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"], capture_output=True, text=True
     )

@@ -25,6 +25,6 @@ while :; do sleep 60 & wait $!; done
 
 
 def exit_signals(exit_code: int) -> list[int]:
-    """The signals that make the script exit with this code. One that no process can exit with becomes 255."""
+    """Returns the signals that make the script exit with this code. One that no process can exit with becomes 255."""
     digits = f"{exit_code if 0 <= exit_code <= 255 else 255:03o}"
     return [first + int(digit) for first, digit in zip(_FIRST_SIGNALS.values(), digits, strict=True)]

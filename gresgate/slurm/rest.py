@@ -39,7 +39,7 @@ class RestSlurm:
             raise SlurmError("slurmrestd does not serve jobs/state, which came with Slurm 23.11.5") from None
 
     async def job(self, job_id: int, user: str | None = None) -> Job | Gone:
-        """Asks as the token's user, whom Slurm's rate limit spares. Only a job that is not found is asked for again."""
+        """Reads the job as the token's user, whom Slurm's rate limit spares, and as `user` only if it is not found."""
         info = await self._describe(job_id, None) or (await self._describe(job_id, user) if user else None)
         return info.to_job() if info else Gone()
 
@@ -114,7 +114,7 @@ class RestSlurm:
         raise SlurmError(f"Slurm's reply for job {job_id} does not hold that job")
 
     async def _set_priority(self, job_id: int, priority: int) -> None:
-        """Sets it as the token's user, for Slurm silently drops a priority that an ordinary user submits."""
+        """Sets the priority as the token's user, for Slurm silently drops one that an ordinary user submits."""
         info = await self._describe(job_id, None)
         if info and info.priority.number:  # a job that the site's plugin holds has none, and one would release it
             try:
@@ -125,7 +125,7 @@ class RestSlurm:
                 raise Refused(f"{refusal}; to set a priority, gresgate's token must be SlurmUser's") from None
 
     async def _signal(self, job: Job, signal: int | str) -> None:
-        """As the token's user, for the rate limit would count several calls against each pod that ends."""
+        """Signals the script as the token's user, for the rate limit would count several calls for each pod's end."""
         await self.transport.call("signal", "DELETE", f"job/{job.id}?signal={signal}&flags=BATCH_JOB", wire.Reply)
 
     async def _require(self, version: int, feature: str) -> None:

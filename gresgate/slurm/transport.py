@@ -82,7 +82,7 @@ class Transport:
             raise SlurmError(f"unreadable reply from slurmrestd: {error}") from None
 
     async def negotiate(self) -> int:
-        """The API version in use, such as 42 for v0.0.42."""
+        """Returns the API version in use, such as 42 for v0.0.42."""
         if self.version is not None:
             return self.version
         for version in self._versions:
@@ -93,7 +93,7 @@ class Transport:
         raise SlurmError(f"{self._settings.url} serves no Slurm API of v0.0.40 or later")
 
     async def _send(self, method: str, path: str, body: object, user: str | None) -> str:
-        """Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
+        """Sends one request. Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
         headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), **_PLAIN_JSON}
         if user:
             headers["X-SLURM-USER-NAME"] = user

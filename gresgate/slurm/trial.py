@@ -66,7 +66,7 @@ async def try_job(transport: Transport, request: Request) -> Accepted | Rejected
 
 
 def _submission(request: Request) -> dict[str, object]:
-    """A placeholder's own, so that a job_submit plugin judges what it would judge for a pod."""
+    """Builds a placeholder's own request, so that a job_submit plugin judges what it would judge for a pod."""
     settings = JobSettings(request.account, request.partition, request.qos, job_name=NAME, timelimit=request.minutes)
     spec = JobSpec(
         Tag("", PodRef("", "", "")), request.user, settings, request.resources, 1, request.excluded, request.external
@@ -77,7 +77,10 @@ def _submission(request: Request) -> dict[str, object]:
 
 
 def _deadline(minutes: int) -> dict[str, object]:
-    """Slurm ends a pending job once its time limit, or its minimum time if it has one, no longer fits before this."""
+    """Returns the fields with which Slurm ends the trial by itself.
+
+    Slurm ends a pending job once its time limit, or its minimum time if it has one, no longer fits before its deadline.
+    """
     soon = int(time.time()) + DEADLINE_SECONDS
     if minutes in (0, UNLIMITED):
         return {"deadline": soon + 60, "time_minimum": 1}
@@ -107,7 +110,10 @@ class _Jobs(Struct):
 
 
 def _outcome(job: _JobInfo, warnings: list[wire.Problem]) -> Accepted | Rejected:
-    """Without accounting, Slurm takes a job of nobody's. Without EnforcePartLimits, it takes one that can never run."""
+    """Judges a job that Slurm has taken.
+
+    Without accounting, Slurm takes a job of nobody's. Without EnforcePartLimits, it takes one that can never run.
+    """
     if job.user_id == _UNKNOWN_UID:
         return Rejected(UNKNOWN_USER, f"The job belongs to uid {_UNKNOWN_UID}, which stands for an unknown user")
     if any(_BARRED_WORDS in str(warning) for warning in warnings):

@@ -39,7 +39,7 @@ class _KillStatus(Struct):
 
 
 class Reply(Struct):
-    """Any reply may carry errors, whatever its HTTP status."""
+    """The part that all replies share. Any may carry errors, whatever its HTTP status."""
 
     errors: list[Problem] | None = None
     status: list[_KillStatus] | None = None
@@ -62,7 +62,10 @@ class States(Struct):
     jobs: list[_JobState]
 
     def by_id(self) -> dict[int, tuple[str, ...]]:
-        """Array tasks (7_1) and parts of heterogeneous jobs (7+1) are never placeholders."""
+        """Returns the states of plain jobs.
+
+        Array tasks (7_1) and parts of heterogeneous jobs (7+1) are never placeholders.
+        """
         return {int(job.job_id): job.state for job in self.jobs if str(job.job_id).isdecimal()}
 
 
@@ -179,7 +182,10 @@ def node_line(node: ExternalNode) -> str:
 
 
 def _gres_conf(gres: Iterable[Gres]) -> Iterator[str]:
-    """Slurm drops a GPU that has no file, though nothing ever opens those of an external node."""
+    """Yields the node's gres.conf entries.
+
+    Slurm drops a GPU that has no file, though nothing ever opens those of an external node.
+    """
     files = count()
     for item in gres:
         kind = f"name={item.name}" + (f",type={item.type}" if item.type else "")

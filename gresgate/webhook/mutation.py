@@ -1,4 +1,4 @@
-"""The changes to a new pod. They are made on its raw JSON, so fields that gresgate does not know survive."""
+"""Changes a new pod. It works on the raw JSON, so fields that gresgate does not know survive."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -50,7 +50,10 @@ def kept_off_slurm(original: Json) -> Json:
 
 
 def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:
-    """Looks only into parts that differ. jsonpatch's diff hunts for moves too, which costs more than all the rest."""
+    """Yields the JSON Patch from `old` to `new`, and looks only into parts that differ.
+
+    jsonpatch's diff hunts for moves too, which costs more than all the rest.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in [key for key in old | new if old.get(key, ...) != new.get(key, ...)]:
             inner = f"{path}/{key.replace('~', '~0').replace('/', '~1')}"

@@ -1,4 +1,4 @@
-"""What a new pod needs of gresgate, or why it cannot have it."""
+"""Decides what a new pod needs of gresgate, or why it cannot have it."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -36,7 +36,7 @@ class Needs(NamedTuple):
 def needs_of(
     pod: PodManifest, namespace: str, creator: str, settings: Settings, pools: Iterable[GpuPool] | None = ()
 ) -> Needs:
-    """`pools` is None while they are not known."""
+    """Returns what the pod needs, or raises Invalid to refuse it. `pools` is None while they are not known."""
     meta, spec, tenant = pod.metadata, pod.spec, settings.tenant(namespace)
     demand, notes = demand_of(spec), job_notes(meta.labels | meta.annotations)
     _refuse_borrowed_resource_claims(spec)
@@ -65,7 +65,7 @@ def needs_of(
 
 
 def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:
-    """A pod that names a pool that is not one of ours, has chosen already."""
+    """Says whether the pod gets a dedicated pool. One that names a pool that is not ours has chosen already."""
     spec = pod.spec
     chosen = (spec.node_selector.get(label, names.POOL_PREFIX) for label in names.POOL_LABELS.values())
     if not all(pool.startswith(names.POOL_PREFIX) for pool in chosen):

@@ -68,7 +68,7 @@ def webhook_routes(
 
     @routes.post("/mutate/keep-off-slurm")
     async def keep_off_slurm(request: Request) -> Response:
-        """The API server sends this the GPU pods that have no job, from every namespace."""
+        """Keeps a GPU pod that has no job off Slurm's nodes. The API server sends these from every namespace."""
         asked = (await read_body(request, AdmissionReview)).request
         answer = _answer(asked, lambda pod: _keep_off_slurm(asked, pod, settings, node_named))
         return _review(asked, _observed(asked, answer, "keep this pod off Slurm's nodes") if observing else answer)

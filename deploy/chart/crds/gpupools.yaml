@@ -46,8 +46,11 @@ spec:
           metadata:
             type: object
           spec:
-            description: 'With `mig: Dynamic`, gresgate turns MIG on for the GPUs
-              of the pool''s nodes and carves them.'
+            description: 'Which nodes the pool adopts or creates.
+
+
+              With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool''s
+              nodes and carves them.'
             type: object
             properties:
               nodeSelector:
@@ -188,8 +191,11 @@ spec:
                   paused:
                     type: boolean
           status:
-            description: '`free` says how many slices of each profile could be carved
-              now, and `freeSlices` is the largest of those.'
+            description: 'The totals of the pool''s nodes.
+
+
+              `free` says how many slices of each profile could be carved now, and
+              `freeSlices` is the largest of those.'
             type: object
             properties:
               nodes:

@@ -41,8 +41,11 @@ spec:
           metadata:
             type: object
           spec:
-            description: The shapes are in the order in which they are tried. A pool
-              that was found without a claim has none.
+            description: 'The pool that is wanted.
+
+
+              The shapes are in the order in which they are tried. A pool that was
+              found without a NodePoolClaim has none.'
             type: object
             required:
             - provider
@@ -77,8 +80,11 @@ spec:
               shapes:
                 type: array
                 items:
-                  description: A pool of TPUs or whole GPUs is atomic, and one workload's.
-                    A pool for MIG is one node that pods share.
+                  description: 'The nodes of one cloud pool.
+
+
+                    A pool of TPUs or whole GPUs is atomic, and one workload''s. A
+                    pool for MIG is one node that pods share.'
                   type: object
                   required: &id001
                   - devices
@@ -135,7 +141,7 @@ spec:
                     secureBoot:
                       type: boolean
           status:
-            description: Times are seconds since the epoch.
+            description: How far the pool has got. Times are seconds since the epoch.
             type: object
             properties:
               phase:
@@ -154,8 +160,11 @@ spec:
               message:
                 type: string
               launched:
-                description: A pool of TPUs or whole GPUs is atomic, and one workload's.
-                  A pool for MIG is one node that pods share.
+                description: 'The nodes of one cloud pool.
+
+
+                  A pool of TPUs or whole GPUs is atomic, and one workload''s. A pool
+                  for MIG is one node that pods share.'
                 type: object
                 required: *id001
                 properties:

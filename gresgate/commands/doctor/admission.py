@@ -27,7 +27,7 @@ _IS_DOWN = "See the check `webhook`. If that is ok, wait until the roll-out of t
 
 
 def trial_pod(resource: str, image: str = "none") -> Json:
-    """A small pod that asks for one device, and that Pod Security's `restricted` level admits."""
+    """Returns a small pod that asks for one device, and that Pod Security's `restricted` level admits."""
     container = {
         "name": "doctor",
         "image": image,

@@ -1,3 +1,5 @@
+"""The result of one of doctor's checks, and how it is printed."""
+
 from collections.abc import Collection, Iterable
 from typing import Literal
 

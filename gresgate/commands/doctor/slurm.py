@@ -99,7 +99,7 @@ async def _slices(transport: Transport, cluster: Cluster, setup: Setup) -> Findi
 
 
 async def _configuration(transport: Transport, cluster: Cluster, seconds: float) -> dict[str, str]:
-    """Empty if it cannot be read. The scontrol of this machine may be another cluster's."""
+    """Reads slurm.conf, or returns nothing if it cannot. The scontrol of this machine may be another cluster's."""
     with suppress(SlurmError):
         return await read_configuration(transport)
     local = await configuration_from_scontrol(seconds) if cluster.name else {}

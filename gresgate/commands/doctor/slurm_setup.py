@@ -27,7 +27,7 @@ class Setup:
     configuration: Mapping[str, str]  # empty if it could not be read
 
     def nodes_with(self, gres: str, partition: str = "") -> set[str]:
-        """Of the nodes that Kubernetes has too. With no partition, those of any."""
+        """Returns the nodes with this GRES that Kubernetes has too. With no partition, it looks in all."""
         found = {name for name in self.nodes.nodes if not gres or self.units(name, gres)}
         return found & self.partitions[partition].nodes if partition else found
 

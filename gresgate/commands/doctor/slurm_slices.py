@@ -21,7 +21,7 @@ _SYSTEM_USERS = ("mail", "bin", "daemon")  # every Linux has them; Slurm 26.05 t
 
 
 async def slices_are_for_pods(setup: Setup, try_job: TryJob, associations: Sequence[Association] | None) -> Finding:
-    """`associations` is None on a cluster without accounting."""
+    """Tries jobs for slices as other users. `associations` is None on a cluster without accounting."""
     mig, attempts = setup.settings.mig_gres, _attempts(setup, _others(setup, associations))
     kept_out, unproven = set(), []
     for request, limited in attempts[:MAX_TRIALS]:
@@ -47,7 +47,7 @@ async def slices_are_for_pods(setup: Setup, try_job: TryJob, associations: Seque
 
 
 def _others(setup: Setup, associations: Sequence[Association] | None) -> list[Association]:
-    """root and SlurmUser are left out, for no partition bars them."""
+    """Returns the users who are no tenants. root and SlurmUser are left out, for no partition bars them."""
     exempt = {"root", setup.settings.user, *(tenant.user for tenant in setup.settings.tenants.values())}
     if associations is None:
         return [Association(user) for user in _SYSTEM_USERS if user not in exempt][:1]
@@ -55,7 +55,10 @@ def _others(setup: Setup, associations: Sequence[Association] | None) -> list[As
 
 
 def _attempts(setup: Setup, others: Iterable[Association]) -> list[tuple[Request, bool]]:
-    """One job for each case that Slurm may tell apart, and whether a limit of 0 binds it. Those without come first."""
+    """Returns one job for each case that Slurm may tell apart, and whether a limit of 0 binds it.
+
+    Those without such a limit come first.
+    """
     mig, cases = setup.settings.mig_gres, {}
     resources = NodeResources(gres=(Gres(mig, "", 1),))
     partitions = [partition for name, partition in setup.partitions.items() if setup.nodes_with(mig, name)]
@@ -71,7 +74,10 @@ def _attempts(setup: Setup, others: Iterable[Association]) -> list[tuple[Request
 
 
 async def _is_for_the_gres(try_job: TryJob, request: Request, rejected: Rejected, limited: bool) -> bool:
-    """A refusal proves nothing of a user whose every job is refused, such as one who has left."""
+    """Says whether the GRES was why Slurm refused the job.
+
+    A refusal proves nothing of a user whose every job is refused, such as one who has left.
+    """
     if rejected.number in (trial.PARTITION_BARS_JOB, trial.NOT_IN_GROUP):
         return True
     if limited and rejected.number == trial.OVER_A_LIMIT:

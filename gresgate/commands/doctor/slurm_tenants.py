@@ -95,7 +95,7 @@ class _TenantCheck:
         return rejections[0]
 
     async def _why_not(self, choice: Choice) -> Rejected | None:
-        """None if Slurm takes a job for any of the partition's GRES."""
+        """Returns Slurm's refusal, or None if it takes a job for any of the partition's GRES."""
         rejections = []
         for gres in self._gres_in(choice.partition):
             if isinstance(outcome := await self._try(choice, gres), Accepted):
@@ -104,7 +104,10 @@ class _TenantCheck:
         return min(rejections, key=lambda rejected: rejected.number == trial.NO_SUCH_NODES)
 
     def _gres_in(self, partition: str) -> list[str]:
-        """Its pods' GRES. A site may refuse jobs without GPUs, so only a partition with none is tried without."""
+        """Returns the GRES that the tenant's pods would ask for in the partition.
+
+        A site may refuse jobs without GPUs, so only a partition with none is tried without.
+        """
         kinds = ("gpu", self._setup.settings.mig_gres) if self._tenant.mig == "Dynamic" else ("gpu",)
         return [gres for gres in kinds if self._setup.nodes_with(gres, partition)] or [""]
 
@@ -138,7 +141,10 @@ class _TenantCheck:
                 yield self._finding("warning", message, f'Set {self._key}.timeLimit to "{longest}" or less.')
 
     def _rejection(self, choice: Choice, rejected: Rejected, gres: str = "") -> Finding:
-        """`gres` is given when the tenant's other jobs are taken, which may be what the site wants."""
+        """Turns a refusal into a finding.
+
+        `gres` is given when the tenant's other jobs are taken, which may be what the site wants.
+        """
         asked = {"user": self._tenant.user, **choice._asdict(), "GRES": gres}
         job = ", ".join(f"{key} {value}" for key, value in asked.items() if value)
         result: Result = "warning" if gres else "failure"
@@ -167,7 +173,10 @@ class _TenantCheck:
         return f"Change {key}, or what Slurm allows {user}."
 
     def _memory(self) -> Finding:
-        """Slurm gives all of a node's memory to a job that asks for none, unless it has a default."""
+        """Checks what memory a pod without a request gets.
+
+        Slurm gives all of a node's memory to a job that asks for none, unless it has a default.
+        """
         check, name, configuration = "slurm-memory", self._namespace, self._setup.configuration
         fix = f"Set {self._key}.defaultMemory, say to 8Gi, or DefMemPerCPU in slurm.conf."
         if self._tenant.default_memory:
@@ -184,7 +193,7 @@ class _TenantCheck:
         return Finding(check, "ok", f"{name}: a pod with no memory request gets Slurm's default")
 
     def _per_gpu(self, gres: str, job: Accepted) -> bool:
-        """DefMemPerGPU does not show in a job until it starts."""
+        """Says whether DefMemPerGPU applies, which does not show in a job until it starts."""
         partition = self._setup.partitions.get(job.partition)
         defaults = self._setup.configuration.get("JobDefaults", "") + (partition.job_defaults if partition else "")
         return gres == "gpu" and "DefMemPerGPU" in defaults

@@ -50,7 +50,7 @@ def _prolog(configuration: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def accounting(configuration: Mapping[str, str], gres: Collection[str]) -> Finding:
-    """For a cluster with slurmdbd. `gres` names what its pods ask for."""
+    """Checks that a cluster with slurmdbd enforces limits. `gres` names what its pods ask for."""
     check, wanted = "slurm-accounting", sorted(f"gres/{name}" for name in gres)
     lines = {"AccountingStorageEnforce": ["limits"], "AccountingStorageTRES": wanted}
     if not configuration:

@@ -49,7 +49,10 @@ async def run_pods(kube: Kube, settings: Settings, nodes: Sequence[Node], trial:
 def _paths(
     settings: Settings, managed: Sequence[str], nodes: Sequence[Node], records: Sequence[GpuNode]
 ) -> Iterator[tuple[str, str]]:
-    """Each tenant's whole GPUs and slices, and the slices outside Slurm for one other namespace."""
+    """Yields the namespace and the resource of each pod to try.
+
+    Those are each tenant's whole GPUs and slices, and the slices outside Slurm for one other namespace.
+    """
     in_slurm = [node for node in nodes if is_slurms(node)]
     whole = [name for node in in_slurm for name in names.WHOLE_GPUS if node.allocatable.get(name)][:1]
     static = [name for node in in_slurm for name, count in node.advertised_slices.items() if count][:1]
@@ -97,7 +100,7 @@ async def _run(kube: Kube, namespace: str, resource: str, trial: Trial) -> Findi
 
 
 async def _until_started(kube: Kube, manifest: PodManifest, seconds: float) -> PodManifest:
-    """Returns the last state that was seen, also when the time is up."""
+    """Waits for the pod to start. Returns the last state that was seen, also when the time is up."""
     with suppress(TimeoutError, NotFound):
         async with asyncio.timeout(seconds):
             while manifest.status.phase == "Pending":
@@ -107,5 +110,8 @@ async def _until_started(kube: Kube, manifest: PodManifest, seconds: float) -> P
 
 
 def _has_started(manifest: PodManifest) -> bool:
-    """What the image's command does is its own affair. From 126 on, a code means that the runtime could not run it."""
+    """Says whether the container ran, whatever its command then did.
+
+    From 126 on, an exit code means that the runtime could not run it.
+    """
     return manifest.status.phase in ("Running", "Succeeded") or 0 < manifest.status.exit_code < 126

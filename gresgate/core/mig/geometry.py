@@ -1,8 +1,8 @@
-"""Where a slice should go on one GPU.
+"""Decides where a slice should go on one GPU.
 
 A layout is worth the slices that it could still take. Each legal placement adds the square of its size, shared among
-the placements of its profile, and each slice in its way cuts that to a fraction: a blocked placement still counts for
-a little, because slices leave. The best place for a new slice is the one that loses least worth.
+the placements of its profile, and each slice in its way cuts that to a fraction: a blocked placement still counts for a
+little, because slices leave. The best place for a new slice is the one that loses least worth.
 """
 
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ class Layout:
         self._successors: dict[tuple[str, int], Layout] = {}
 
     def options(self, name: str) -> tuple[Option, ...]:
-        """Every legal place for a slice, best first."""
+        """Returns every legal place for a slice, best first."""
         if name not in self._options:
             if not (profile := offered(self.model, name)):
                 return ()  # not remembered, for users can make up any number of names
@@ -54,7 +54,7 @@ class Layout:
         return self._successors[profile, mask]
 
     def _is_scarce(self, profile: Profile) -> bool:
-        """Whether a slice of it can keep another off slots that are free."""
+        """Says whether a slice of it can keep another off slots that are free."""
         rationed = profile.media or profile.limit < len(profile.starts)
         return bool(rationed) or any(takes_all_media_engines(other.name) for other in self.model.profiles)
 

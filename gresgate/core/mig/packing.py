@@ -1,4 +1,4 @@
-"""Where a pod's slices should go among the GPUs of one node."""
+"""Decides where a pod's slices should go among the GPUs of one node."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -21,6 +21,7 @@ class Packing(NamedTuple):
 
 
 def pack(gpus: Mapping[str, Layout], profiles: tuple[str, ...]) -> Packing | None:
+    """Returns the cheapest places that it finds for all the slices, or None if they do not fit."""
     layouts, uuids = tuple(gpus.values()), tuple(gpus)
     steps = _search(layouts, profiles)
     if steps is None:
@@ -34,7 +35,7 @@ def can_pack(layouts: tuple[Layout, ...], profiles: tuple[str, ...]) -> bool:
 
 
 def cost_on(layout: Layout, option: Option) -> Cost:
-    """Between equal losses the fuller GPU wins, which leaves whole GPUs for large slices."""
+    """Ranks a place. Between equal losses the fuller GPU wins, which leaves whole GPUs for large slices."""
     return option.loss, -layout.slots_used
 
 

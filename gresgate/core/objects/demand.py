@@ -47,7 +47,10 @@ class Demand(Record, frozen=True, cache_hash=True):
 
 
 def demand_of(spec: PodSpec) -> Demand:
-    """Exact arithmetic is slow, and a workload's pods all ask for the same."""
+    """Adds up what a pod asks for.
+
+    Results are cached, for exact arithmetic is slow, and a workload's pods all ask for the same.
+    """
     asking = msgspec.json.encode(PodSpec(spec.containers, spec.init_containers, spec.resources, spec.overhead))
     return (_remembered if len(asking) < _LONGEST_REMEMBERED else _demand)(asking)
 
@@ -84,7 +87,10 @@ def _total(spec: PodSpec, resource: str) -> Fraction:
 
 
 def _slices(spec: PodSpec) -> tuple[SliceRequest, ...]:
-    """An init container borrows the slices of containers that start after it, as it would from a device plugin."""
+    """Lists the pod's slices.
+
+    An init container borrows the slices of containers that start after it, as it would from a device plugin.
+    """
     sidecars = [c for c in spec.init_containers if c.restart_policy == "Always"]
     kept = [SliceRequest(profile, (c.name,)) for c in sidecars for profile in _profiles(c)]
     lendable = [(profile, [c.name]) for c in spec.containers for profile in _profiles(c)]

@@ -59,7 +59,10 @@ class _NodeAffinity(Record, frozen=True):
 
 
 class _PodTerm(Record, frozen=True):
-    """The API server has merged any matchLabelKeys into the selector. Without a selector, it matches no pod."""
+    """A pod affinity term. Without a selector, it matches no pod.
+
+    The API server has merged any matchLabelKeys into the selector.
+    """
 
     label_selector: LabelSelector | None = None
     topology_key: str = ""
@@ -67,7 +70,10 @@ class _PodTerm(Record, frozen=True):
     namespace_selector: LabelSelector | None = None
 
     def pods(self, own_namespace: str) -> PodSelector:
-        """Namespaces are not watched, so those that are selected by label are left to kube-scheduler."""
+        """Returns the pods that the term selects.
+
+        Namespaces are not watched, so those that are selected by label are left to kube-scheduler.
+        """
         if self.label_selector is None:
             return PodSelector(namespaces=())
         namespaces: tuple[str, ...] | None = self.namespaces
@@ -135,6 +141,7 @@ class PodSpec(Record, frozen=True):
 
     @property
     def claim(self) -> str:
+        """The name of the pod's ResourceClaim for carved slices, if it has one."""
         return next((c.resource_claim_name for c in self.resource_claims if c.name == names.CLAIM_REFERENCE), "")
 
     @property
@@ -188,7 +195,10 @@ class PodStatus(Record, frozen=True):
 
     @property
     def exit_code(self) -> int:
-        """That of the first container that failed, or 0. Init containers come last, for a sidecar ends by a signal."""
+        """The exit code of the first container that failed, or 0.
+
+        Init containers come last, for a sidecar ends by a signal.
+        """
         ends = (status.state.terminated for status in (*self.container_statuses, *self.init_container_statuses))
         return next((end.exit_code for end in ends if end and end.exit_code), 0)
 

@@ -14,6 +14,7 @@ class Taint(Record, frozen=True):
 
     @property
     def passing(self) -> bool:
+        """Whether Kubernetes sets it for a state that may soon be over, such as a cordon or NotReady."""
         return self.key.startswith("node.kubernetes.io/")
 
 
@@ -103,7 +104,7 @@ class Node(Record, frozen=True):
 
     @property
     def advertised_slices(self) -> dict[str, int]:
-        """What a device plugin advertises, or left behind at zero."""
+        """The MIG resources that a device plugin advertises, or has left behind at zero."""
         return {name: n for name, n in self.allocatable.items() if name.startswith(names.MIG_PREFIX)}
 
 

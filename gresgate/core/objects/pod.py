@@ -158,6 +158,7 @@ class Pod(Record, frozen=True):
 
     @property
     def ours(self) -> bool:
+        """Whether the webhook gated it: it needs a job, a pool or carved slices."""
         return self.needs_job or self.needs_pool or bool(self.claim)
 
     @property
@@ -187,7 +188,10 @@ class Pod(Record, frozen=True):
 
     @property
     def job_in_use(self) -> int | None:
-        """Once bound, the Binding's record counts, so that losing the label does not free the job under the pod."""
+        """The job that the pod holds.
+
+        Once bound, the Binding's record counts, so that losing the label does not free the job under the pod.
+        """
         return self.run.job if self.run else self.job
 
     @property
@@ -199,7 +203,10 @@ class Pod(Record, frozen=True):
 
     @property
     def rank(self) -> tuple[int, float, str, str]:
-        """Priority, then age. Creation times have whole seconds, so names keep the order the same everywhere."""
+        """Its place in a queue: by priority, then age.
+
+        Creation times have whole seconds, so names keep the order the same everywhere.
+        """
         return -self.priority, self.created, self.ref.name, self.ref.uid
 
 
@@ -227,7 +234,7 @@ def _read(annotation: str | None, kind: type[_T]) -> _T | None:
 
 
 def _shared(value: _T) -> _T:
-    """The replicas of a workload have equal values, and one copy serves them all."""
+    """Returns the one copy of an equal value, for the replicas of a workload have the same ones."""
     return _first_seen(value)  # type: ignore[return-value]
 
 

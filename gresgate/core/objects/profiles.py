@@ -53,16 +53,22 @@ def takes_all_media_engines(name: str) -> bool:
 
 
 def can_share_a_gpu(one: str, other: str) -> bool:
-    """Whether their decoders and encoders allow it: one that takes them all leaves room only for one with none."""
+    """Says whether two profiles' decoders and encoders let them share a GPU.
+
+    One that takes them all leaves room only for one with none.
+    """
     return not any(takes_all_media_engines(a) and not b.endswith("-me") for a, b in ((one, other), (other, one)))
 
 
 def from_nvidia(name: str) -> str:
-    """`+` is not legal in a resource name."""
+    """Spells NVIDIA's name of a profile as a resource name, in which `+` is not legal."""
     return name.removeprefix("MIG ").replace("+", ".").replace(",", ".")
 
 
 def profile_of_gres_type(kind: str) -> str | None:
-    """Slurm's autodetection prefixes the model: nvidia_h100_80gb_hbm3_1g.10gb."""
+    """Finds the profile in a GRES type.
+
+    Slurm's autodetection prefixes the model: nvidia_h100_80gb_hbm3_1g.10gb.
+    """
     match = _IN_GRES_TYPE.fullmatch(kind)
     return from_nvidia(match[1]) if match else None

@@ -33,5 +33,5 @@ def count(quantity: Quantity) -> int:
 
 
 def mebibytes(size: Fraction) -> int:
-    """Slurm's megabytes are binary. Rounding up never grants a pod less than it asked for."""
+    """Converts bytes to Slurm's megabytes, which are binary. It rounds up, so a pod never gets too little."""
     return math.ceil(size / 2**20)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Record(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
-    """Immutable, and hidden from the garbage collector, which would otherwise walk every cached object."""
+    """An immutable struct, hidden from the garbage collector, which would otherwise walk every cached object."""
 
 
 class OwnerReference(Record, frozen=True):

@@ -84,7 +84,10 @@ class NodeRules(Record, frozen=True, cache_hash=True):
         return self.select(node) and not self.untolerated(node)
 
     def allow_once_healthy(self, node: Node) -> bool:
-        """Looks past a cordon or NotReady, which may well be over before a queued job starts."""
+        """Says whether the pod may use the node but for a cordon or NotReady.
+
+        Those may well be over before a queued job starts.
+        """
         return self.select(node) and all(taint.passing for taint in self.untolerated(node))
 
     def untolerated(self, node: Node) -> list[Taint]:
@@ -96,6 +99,7 @@ class NodeRules(Record, frozen=True, cache_hash=True):
         )
 
     def liking(self, node: Node) -> int:
+        """Scores the node by the pod's preferred affinity."""
         return sum(wish.weight for wish in self.preferred if wish.preference.selects(node))
 
     def _tolerate(self, taint: Taint) -> bool:

@@ -16,7 +16,7 @@ class Switches(Record, frozen=True):
     remaining: str = ""
 
     def is_paused(self, now: float) -> bool:
-        """A time that cannot be read pauses for good, which is the safe side."""
+        """Says whether deletions are paused. A time that cannot be read pauses for good, which is the safe side."""
         try:
             end = datetime.fromisoformat(self.paused_until).timestamp() if self.paused_until else 0
         except ValueError:

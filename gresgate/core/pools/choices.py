@@ -1,4 +1,4 @@
-"""The pools that would serve a pod, within what an admin allows, in the admin's order."""
+"""Chooses the pools that would serve a pod, within what an admin allows, in the admin's order."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -33,7 +33,10 @@ def atomic_shapes(
 
 
 def shared_shapes(provision: Provision) -> tuple[PoolShape, ...]:
-    """Pods share these nodes, so no pod shapes them. Its selectors only choose among them."""
+    """Returns a one-node pool of each GPU machine.
+
+    Pods share these nodes, so no pod shapes them. Its selectors only choose among them.
+    """
     return tuple(
         _shape("MIG", machine, provision, machine.spot == "Always", next(iter(machine.reservations), ""))
         for machine in provision.machines

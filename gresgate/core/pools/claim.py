@@ -11,7 +11,10 @@ from gresgate.core.pools.shapes import PoolShape
 
 
 class ClaimSpec(Record, frozen=True):
-    """The shapes are in the order in which they are tried. A pool that was found without a claim has none."""
+    """The pool that is wanted.
+
+    The shapes are in the order in which they are tried. A pool that was found without a NodePoolClaim has none.
+    """
 
     provider: ProviderName
     gpu_pool: str = ""
@@ -34,7 +37,7 @@ class Phase(StrEnum):
 
 
 class ClaimStatus(Record, frozen=True, omit_defaults=False):
-    """Times are seconds since the epoch."""
+    """How far the pool has got. Times are seconds since the epoch."""
 
     phase: Phase = Phase.PENDING
     since: float = 0

@@ -14,7 +14,7 @@ class CloudState(Enum):
 
 
 class PoolTags(NamedTuple):
-    """Stored on a pool as labels when it is created."""
+    """Whose a pool is, and the hash of its shape. They are stored on it as labels when it is created."""
 
     installation: str = ""
     gpu_pool: str = ""
@@ -30,7 +30,7 @@ class CloudPool(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """One that is done may have failed, and may still have left a pool behind."""
+    """A cloud's work on a pool. One that is done may have failed, and may still have left a pool behind."""
 
     done: bool
     error: str = ""

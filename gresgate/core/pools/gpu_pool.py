@@ -14,7 +14,10 @@ from gresgate.core.pools.provision import MachineSize, Provision
 
 
 class GpuPoolSpec(Record, frozen=True):
-    """With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them."""
+    """Which nodes the pool adopts or creates.
+
+    With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them.
+    """
 
     node_selector: LabelSelector | None = None
     mig: Literal["Dynamic", "None"] = "None"
@@ -22,7 +25,10 @@ class GpuPoolSpec(Record, frozen=True):
 
 
 class GpuPoolStatus(Record, frozen=True, omit_defaults=False):
-    """`free` says how many slices of each profile could be carved now, and `freeSlices` is the largest of those."""
+    """The totals of the pool's nodes.
+
+    `free` says how many slices of each profile could be carved now, and `freeSlices` is the largest of those.
+    """
 
     nodes: int = 0
     gpus: int = 0
@@ -43,7 +49,10 @@ class GpuPool(Resource, frozen=True):
         return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)
 
     def provision_for(self, namespace: str, demand: Demand) -> Provision | None:
-        """A carved pool serves slices, and any other serves whole GPUs or TPUs."""
+        """Returns what the pool may create for such a pod, if anything.
+
+        A carved pool serves slices, and any other serves whole GPUs or TPUs.
+        """
         provision = self.spec.provision
         if provision is None or namespace not in provision.namespaces:
             return None
@@ -58,6 +67,9 @@ def oldest_first(pools: Iterable[GpuPool]) -> list[GpuPool]:
 
 
 def pools_of(node: Node, pools: Iterable[GpuPool], made_by: str = "") -> list[GpuPool]:
-    """The first has the node: the pool that made it, or else the oldest, so that a new pool takes no nodes away."""
+    """Returns the GpuPools that select the node. The first has it.
+
+    That is the pool that made it, or else the oldest, so that a new pool takes no nodes away.
+    """
     matching = oldest_first(pool for pool in pools if pool.key == made_by or pool.selects(node))
     return sorted(matching, key=lambda pool: pool.key != made_by)

@@ -60,7 +60,7 @@ class Action(Enum):
 
 
 class Step(NamedTuple):
-    """The status is stored first, so the action is taken only on the claim as it was judged."""
+    """A new status and an action. The status is stored first, so the action is taken only on what was judged."""
 
     status: ClaimStatus
     action: Action = Action.NOTHING
@@ -154,7 +154,10 @@ def _draining(facts: Facts, status: ClaimStatus, cause: Verdict | None, timing: 
 
 
 def _deleting(facts: Facts, status: ClaimStatus, cloud: CloudPool) -> Step:
-    """A busy cloud may take minutes to accept the request, and until then the pool can be saved."""
+    """Repeats the deletion until the cloud takes it.
+
+    A busy cloud may take minutes to accept the request, and until then the pool can be saved.
+    """
     if cloud.state is CloudState.STOPPING:
         return Step(status)
     if facts.held or facts.open_nodes:

@@ -1,4 +1,4 @@
-"""Whether a GpuPool may have more nodes."""
+"""Decides whether a GpuPool may have more nodes."""
 
 from collections.abc import Collection, Iterable
 
@@ -12,7 +12,10 @@ _LONGEST_LABEL = 63
 def why_not_more(
     wanted: ClaimSpec, provision: Provision, others: Iterable[ClaimSpec], providers: Collection[str]
 ) -> Verdict | None:
-    """A claim counts from when it is stored until its pool has gone."""
+    """Says why the GpuPool may not have these nodes, or returns None.
+
+    A NodePoolClaim counts from when it is stored until its pool has gone.
+    """
     subject = f"GpuPool {wanted.gpu_pool}"
     if provision.paused:
         return Verdict(Reason.POOL_PAUSED, f"{subject} is paused, and creates no nodes")

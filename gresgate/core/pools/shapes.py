@@ -16,7 +16,10 @@ HASH_VERSION = "1"
 
 
 class PoolShape(Record, frozen=True):
-    """A pool of TPUs or whole GPUs is atomic, and one workload's. A pool for MIG is one node that pods share."""
+    """The nodes of one cloud pool.
+
+    A pool of TPUs or whole GPUs is atomic, and one workload's. A pool for MIG is one node that pods share.
+    """
 
     devices: Devices
     machine_type: str
@@ -67,7 +70,10 @@ class PoolShape(Record, frozen=True):
 
 
 def has_drifted(stored_hash: str, wanted: Iterable[PoolShape]) -> bool:
-    """Any of the wanted shapes will do, so a pool that fell back to a later choice stays."""
+    """Says whether the pool differs from what is wanted.
+
+    Any of the wanted shapes will do, so a pool that fell back to a later choice stays.
+    """
     hashes = {shape.hash for shape in wanted}
     return bool(hashes) and stored_hash.startswith(f"{HASH_VERSION}-") and stored_hash not in hashes
 

@@ -1,3 +1,5 @@
+"""The deadlines and delays in a cloud pool's life."""
+
 from gresgate.core.formats import Seconds
 from gresgate.core.sections import Section
 

@@ -8,7 +8,7 @@ from gresgate.core.mig.geometry import Layout
 
 
 def free_slices(layouts: Counter[Layout]) -> dict[str, int]:
-    """How many slices of each profile could be carved, were it the only one asked for."""
+    """Counts how many slices of each profile could be carved, were it the only one asked for."""
     free: Counter[str] = Counter()
     for layout, gpus in layouts.items():
         for profile in layout.model.profiles:
@@ -17,7 +17,10 @@ def free_slices(layouts: Counter[Layout]) -> dict[str, int]:
 
 
 def overlaps(name: str, selections: Iterable[tuple[str, ...]]) -> str:
-    """Each selection lists the pools that select one node, the winner first."""
+    """Describes the nodes that this GpuPool shares with others.
+
+    Each selection lists the pools that select one node, the winner first.
+    """
     tally = Counter(pools for pools in selections if name in pools)
     return "; ".join(
         f"{' and '.join(pools)} select the same {nodes} node(s), and {pools[0]} has them"

@@ -27,7 +27,10 @@ class TpuSlice(NamedTuple):
 
 
 def tpu_slice(selector: Mapping[str, str], chips_a_host: int) -> TpuSlice:
-    """A pod takes all the chips of its host, so its request says how large a host is."""
+    """Reads the slice from a pod's node selector.
+
+    A pod takes all the chips of its host, so its request says how large a host is.
+    """
     accelerator, topology = selector.get(names.TPU_ACCELERATOR, ""), selector.get(names.TPU_TOPOLOGY, "")
     if not (accelerator and topology):
         raise Invalid(f"a pod that asks for {names.TPU} must select {names.TPU_ACCELERATOR} and {names.TPU_TOPOLOGY}")

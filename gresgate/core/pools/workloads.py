@@ -1,4 +1,4 @@
-"""Whose a pool is, and what it is called. The name is the only thing that keeps a cloud from making a pool twice."""
+"""Decides whose a pool is, and what it is called. Only the name keeps a cloud from making a pool twice."""
 
 import hashlib
 import re
@@ -24,8 +24,11 @@ class PoolWorkload(NamedTuple):
 def workload_of(
     pod: Pod, links: Sequence[OwnerReference], owners: Sequence[Object], pod_group: Object | None, installation: str
 ) -> PoolWorkload:
-    """`links` lead from the root down to the pod, and `owners` are those that could be read. The root's UID keeps
-    workloads apart. The child goes by its name, for a restart gives it a new UID."""
+    """Returns the workload whose pool the pod shares.
+
+    `links` lead from the root down to the pod, and `owners` are those that could be read. The root's UID keeps
+    workloads apart. The child goes by its name, for a restart gives it a new UID.
+    """
     with reading_sizes():
         gang, width = pods_together(pod.notes, owners, pod_group)
     if gang:

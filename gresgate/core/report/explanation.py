@@ -18,7 +18,7 @@ ANSWER = "gresgate explains: "
 
 
 class Question(Record, frozen=True):
-    """About a pod that exists, or else about the pod that bears the question."""
+    """What `explain` asks about: a pod that exists, or else the dry-run pod that carries the question."""
 
     uid: str = ""
     together: int = 1
@@ -50,7 +50,7 @@ class Explanation(Record, frozen=True, omit_defaults=False):
 
 
 def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:
-    """`events` are reasons and messages, the latest last."""
+    """Says where the pod stands, and why. `events` are reasons and messages, the latest last."""
     pod, status = Pod.of(manifest), manifest.status
     if pod.finished:
         return Verdict(Reason.FINISHED, f"The pod has {status.phase.lower()}")
@@ -90,5 +90,5 @@ def _when_bound(pod: Pod, manifest: PodManifest, events: Sequence[tuple[str, str
 
 
 def _known(reason: str, message: str, otherwise: Reason = Reason.UNSCHEDULABLE) -> Verdict:
-    """Kubernetes, or a newer service, may give reasons that this command has never heard of."""
+    """Makes a verdict of any reason. Kubernetes, or a newer service, may give one that this command lacks."""
     return Verdict(Reason(reason), message) if reason in set(Reason) else Verdict(otherwise, f"{reason}: {message}")

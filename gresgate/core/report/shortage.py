@@ -35,6 +35,6 @@ def free_slots(layout: Layout) -> int:
 
 
 def fragmentation(layouts: Counter[Layout]) -> float:
-    """The share of the free slots that lie on GPUs in partial use, where the largest profile cannot have them."""
+    """Returns the share of free slots that lie on GPUs in partial use, which the largest profile cannot have."""
     free = sum(free_slots(layout) * gpus for layout, gpus in layouts.items())
     return sum(free_slots(layout) * gpus for layout, gpus in layouts.items() if layout.slots_used) / free if free else 0

@@ -34,6 +34,7 @@ class CandidateNodes(NamedTuple):
 def candidates_for(
     pods: Sequence[Pod], node_count: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory
 ) -> CandidateNodes:
+    """Runs the filter on each of Slurm's nodes, for a job of these pods."""
     searches = [(pod, Search(pod, cluster)) for pod in {pod.signature: pod for pod in pods}.values()]
     lasting: list[Obstacle] = []
     possible, later = set(), {name for pod in pods for name in pod.setback.avoid}
@@ -62,7 +63,10 @@ def may_clash(pod: Pod, other: Pod) -> bool:
 
 
 def _is_unknown_to_slurm(pod: Pod, obstacle: Obstacle) -> bool:
-    """Slurm counts GPUs, CPUs and memory itself, and may preempt for them. Of carved slices it knows only the sum."""
+    """Says whether Slurm could grant the node in spite of the obstacle.
+
+    Slurm counts GPUs, CPUs and memory itself, and may preempt for them. Of carved slices it knows only the sum.
+    """
     return obstacle.cause is Cause.UNAVAILABLE or (bool(pod.claim) and obstacle.rule is has_free_slices)
 
 

@@ -1,4 +1,4 @@
-"""What a job's state means for its pods that are not bound yet."""
+"""Decides what a job's state means for its pods that are not bound yet."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -17,6 +17,8 @@ _NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
 
 
 class UnusableGrant(NamedTuple):
+    """Why the pods of a running job cannot go to its nodes. If that is lasting, waiting will not help."""
+
     verdict: Verdict
     node: str = ""  # by Slurm's name
     lasting: bool = False
@@ -32,7 +34,7 @@ def why_pending(job: Job, now: float) -> Verdict:
 
 
 def exclusions_for(job: Job, candidates: CandidateNodes, nodes: NodeMap) -> frozenset[str] | None:
-    """What a pending job should exclude, or None if it does so already.
+    """Returns what a pending job should exclude, or None if it does so already.
 
     A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
     """
@@ -43,7 +45,7 @@ def exclusions_for(job: Job, candidates: CandidateNodes, nodes: NodeMap) -> froz
 
 
 def why_unusable(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
-    """No pod of a running job is let go to its node until all of them can be."""
+    """Says why a running job's pods cannot go to its nodes, or returns None. None goes until all of them can."""
     memberships = [pod.ticket for pod in members if pod.ticket and pod.kill_time is None]
     if (
         not any(pod.node for pod in members)

@@ -1,4 +1,4 @@
-"""How a job ends, by how its pods did."""
+"""Decides how a job ends, by how its pods did."""
 
 from collections.abc import Iterable
 
@@ -6,12 +6,12 @@ from gresgate.core.objects.pod import Pod
 
 
 def ran_to_its_end(pod: Pod) -> bool:
-    """The kubelet also gives a pod that is being deleted a final phase."""
+    """Says whether the pod finished by itself. The kubelet also gives a pod that is deleted a final phase."""
     return pod.finished and pod.kill_time is None
 
 
 def exit_code_of(finished: Iterable[Pod]) -> int | None:
-    """The exit code for the job of these pods, or None if it is to be cancelled, for a pod did not run to its end.
+    """Returns the exit code for the job of these pods, or None to cancel it, if one did not run to its end.
 
     A pod that replaced a member of a gang counts in that member's place.
     """

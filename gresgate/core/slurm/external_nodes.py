@@ -19,7 +19,10 @@ class ExternalNode(NamedTuple):
     features: tuple[str, ...]
 
     def matches(self, registered: SlurmNode) -> bool:
-        """Counts that fall are taken for a passing fault, such as a device plugin's restart."""
+        """Says whether the registered node has at least this one's GRES.
+
+        Counts that fall are taken for a passing fault, such as a device plugin's restart.
+        """
         held = {(item.name, item.type): item.units for item in registered.gres}
         return all(held.get((item.name, item.type), 0) >= item.units for item in self.gres)
 

@@ -1,4 +1,4 @@
-"""Which pods must start together, and how many they are."""
+"""Decides which pods must start together, and how many they are."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ class Gang(NamedTuple):
 
 @contextmanager
 def reading_sizes() -> Iterator[None]:
-    """An owner is somebody else's resource, and may hold anything."""
+    """Turns a malformed owner into Invalid. An owner is somebody else's resource, and may hold anything."""
     try:
         yield
     except (KeyError, TypeError, msgspec.ValidationError) as error:
@@ -34,7 +34,10 @@ def reading_sizes() -> Iterator[None]:
 
 
 def joins_by_label(labels: Mapping[str, str]) -> bool:
-    """Such a gang's size counts every pod with the label, so each gets a node of its job, with or without a GPU."""
+    """Says whether a label makes the pod one of a gang.
+
+    Such a gang's size counts every pod with the label, so each gets a node of its job, with or without a GPU.
+    """
     return names.GANG in labels or names.POD_GROUP in labels
 
 
@@ -43,7 +46,7 @@ def is_in_a_group(labels: Mapping[str, str]) -> bool:
 
 
 def pods_together(notes: Mapping[str, str], owners: Sequence[Object], pod_group: Object | None) -> tuple[str, int]:
-    """For a pool: the key of a gang that is joined by label, if any, and how many pods run side by side."""
+    """Returns, for a pool, the key of a gang that is joined by label, if any, and how many pods run side by side."""
     settings = read_settings(notes)
     if settings.gang not in ("", "true", "false") or names.POD_GROUP in notes:
         gang = gang_of(notes, settings, owners, pod_group, all_pods=True)
@@ -68,7 +71,7 @@ def pods_together(notes: Mapping[str, str], owners: Sequence[Object], pod_group:
 def gang_of(
     notes: Mapping[str, str], settings: JobSettings, owners: Sequence[Object], pod_group: Object | None, all_pods: bool
 ) -> Gang | None:
-    """`owners` start at the root. Their sizes count only the pods that get a job."""
+    """Returns the pod's gang, if any. `owners` start at the root. Their sizes count only the pods that get a job."""
     if settings.gang == "false":
         return None
     if settings.gang == "true":

@@ -75,7 +75,7 @@ READERS: dict[str, Callable[[str], object]] = {
 
 
 def read_settings(*levels: Mapping[str, str]) -> JobSettings:
-    """Later levels override earlier ones: give the root owner first and the pod last."""
+    """Merges the settings of several objects. Later ones override: give the root owner first and the pod last."""
     merged: dict[str, Any] = {}
     for annotations in levels:
         merged |= _read_level(annotations)

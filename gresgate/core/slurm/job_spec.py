@@ -72,7 +72,10 @@ def _static_type(profile: str, types: set[str]) -> str:
 
 
 def _with_annotation(needed: Counter[tuple[str, str]], given: tuple[Gres, ...], mig_gres: str) -> tuple[Gres, ...]:
-    """The annotation may name the type of the pod's GPUs, and add GRES that Kubernetes knows nothing of."""
+    """Applies the `gres` annotation.
+
+    The annotation may name the type of the pod's GPUs, and add GRES that Kubernetes knows nothing of.
+    """
     if any(item.name == mig_gres for item in given):
         raise Invalid(f"the gres annotation names {mig_gres!r}, which follows from the pod's slices; leave it out")
     if gpus := [item for item in given if item.name == "gpu"]:

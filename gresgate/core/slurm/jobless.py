@@ -28,7 +28,7 @@ def is_slurms(node: Node | None) -> bool:
 
 
 def is_jobless(pod: Pod) -> bool:
-    """Whether it asks for a GPU or a slice, and Slurm knows nothing of it."""
+    """Says whether the pod asks for a GPU or a slice, and Slurm knows nothing of it."""
     return bool(pod.demand.wants_devices or pod.demand.shared_gpus) and not pod.needs_job and not pod.finished
 
 

@@ -30,7 +30,7 @@ class SlurmNode(Record, frozen=True):
 
 
 def ownership_markers(installation: str) -> tuple[str, str]:
-    """How the reason of our drains starts, and the feature of the nodes that we register."""
+    """Returns how the reason of our drains starts, and the feature of the nodes that we register."""
     return f"gresgate/{installation}:", f"gresgate-{installation}"
 
 
@@ -39,7 +39,10 @@ def labelled_name(node: Node) -> str | None:
 
 
 def goes_by(node: Node, slurm_name: str) -> bool:
-    """A label decides. Without one the names must be equal, though one side may leave out the domain."""
+    """Says whether the node has this name in Slurm.
+
+    A label decides. Without one the names must be equal, though one side may leave out the domain.
+    """
     if label := labelled_name(node):
         return label == slurm_name
     theirs = slurm_name.lower()

@@ -1,4 +1,4 @@
-"""A bound pod may exist only while its placeholder job runs."""
+"""Decides when a bound pod must go, and how long it holds its job. It may exist only while that job runs."""
 
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
@@ -14,6 +14,7 @@ def depends_on_job(pod: Pod) -> bool:
 
 
 def why_orphaned(pod: Pod, view: JobView, installation: str) -> Verdict | None:
+    """Says why the pod must be deleted, or returns None. An unknown or unclear job never deletes."""
     if not depends_on_job(pod) or isinstance(view, Unknown):
         return None
     if pod.job is None or pod.job != pod.job_in_use:
@@ -32,12 +33,18 @@ def why_orphaned(pod: Pod, view: JobView, installation: str) -> Verdict | None:
 
 
 def brake_engages(vanished: int, bound: int) -> bool:
-    """So many jobs gone with no last state looks more like a Slurm that lost its state than like jobs that ended."""
+    """Says whether to hold deletions back.
+
+    So many jobs gone with no last state looks more like a Slurm that lost its state than like jobs that ended.
+    """
     return vanished > _BRAKE_PODS and vanished > bound * _BRAKE_SHARE
 
 
 def holds_job_until(pod: Pod, node: Node | None, dead_node_seconds: float) -> float:
-    """A terminating pod may still be using its GPUs. On a dead node nobody will ever report that it has stopped."""
+    """Returns the time until which the pod keeps its job.
+
+    A terminating pod may still be using its GPUs. On a dead node nobody will ever report that it has stopped.
+    """
     if pod.finished:
         return 0
     if pod.kill_time is not None and not (node and node.ready):
@@ -46,6 +53,9 @@ def holds_job_until(pod: Pod, node: Node | None, dead_node_seconds: float) -> fl
 
 
 def grace_within(pod: Pod, kill_wait_seconds: int) -> int:
-    """Short enough for the pod to be gone while Slurm still holds its GPUs. Zero would not wait for it to stop."""
+    """Returns a grace period short enough for the pod to be gone while Slurm still holds its GPUs.
+
+    It is never zero, which would not wait for the pod to stop.
+    """
     margin = max(2, kill_wait_seconds // 6)
     return max(1, min(pod.grace, kill_wait_seconds - margin))

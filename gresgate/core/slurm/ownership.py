@@ -1,4 +1,4 @@
-"""Which jobs gresgate submitted, and so may cancel."""
+"""Decides which jobs gresgate submitted, and so may cancel."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,10 @@ from gresgate.core.slurm.jobs import Job
 
 
 class Ownership:
-    """Anyone can copy our comment onto a job. One that has the tag only there must also be of a user whom we act as."""
+    """Tells our jobs from others' by their tag and their user.
+
+    Anyone can copy our comment onto a job. One that has the tag only there must also be of a user whom we act as.
+    """
 
     def __init__(self, installation: str, users: Iterable[str]) -> None:
         self._installation = installation
@@ -19,7 +22,7 @@ class Ownership:
         return job.made_by(self._installation) and (job.tag_is_command or by_our_user)
 
     def user_to_act_as(self, job: Job) -> str:
-        """Empty, which means the token's own user, unless slurmrestd calls the job's user what we do."""
+        """Returns the job's user if slurmrestd calls it what we do, or else "" for the token's own user."""
         return job.user if job.user in self._users else ""
 
     def learn(self, job: Job, pod: Pod) -> bool:

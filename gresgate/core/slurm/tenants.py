@@ -44,8 +44,11 @@ _Allowed = Annotated[tuple[str, ...] | None, ListOf(_NAME, _ALLOWS_ALL)]
 
 
 class Tenant(Section):
-    """A list that is left out allows whatever Slurm allows the user. Of accounts, partitions and qos, the first is
-    the default."""
+    """A namespace's Slurm user, and the bounds on its jobs.
+
+    A list that is left out allows whatever Slurm allows the user. Of accounts, partitions and qos, the first is the
+    default.
+    """
 
     user: UserName
     accounts: _Allowed = None
