@@ -20,6 +20,7 @@ from gresgate.core.scheduling.unschedulable import review_unschedulable
 # checks of a node, and the next goes on from there. The search that crosses the limit may add one check for each node.
 _EFFORT = 2000
 _EFFORT_OF_AN_ADMISSION = 15
+_EFFORT_WITH_TOPOLOGY = 150  # for the pods that the constraints refer to are counted again
 
 _FAILED = Verdict(Reason.UNSCHEDULABLE, "gresgate failed to judge the pod; an admin finds the cause in its log")
 
@@ -83,6 +84,8 @@ class _Cycle:
                 elif verdict.admits:
                     self._cluster.assume(pod, outcome)
                     self.plan.admit.append(Admission(pod, verdict, outcome))
+                    has_topology = pod.constraints.concern_other_pods
+                    self._effort_allowed -= _EFFORT_WITH_TOPOLOGY if has_topology else _EFFORT_OF_AN_ADMISSION
                     turns.served()
                 else:
                     self.plan.wait.append(Wait(turns.unserved(), verdict, like))
@@ -116,7 +119,7 @@ class _Cycle:
                 self.plan.admit += (Admission(pod, verdict) for pod in wait.pods)
 
     def _may_go_on(self) -> bool:
-        if self._cluster.effort + _EFFORT_OF_AN_ADMISSION * len(self.plan.admit) < self._effort_allowed:
+        if self._cluster.effort < self._effort_allowed:
             return True
         self.plan.wake_at(self._now)
         return False

@@ -97,13 +97,15 @@ def is_carved(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _NONE_MATCHES)
 def matches_selectors(pod: Pod, node: NodeInfo, context: Context) -> str:
-    if pod.rules.allow_once_healthy(node.node):
-        return ""
-    if pod.rules.select(node.node):
-        key = next(taint.key for taint in pod.rules.untolerated(node.node) if not taint.passing)
-        return f"it has the taint {key}, which is not among the pod's tolerations"
-    lacking = [f"{key}={value}" for key, value in pod.rules.selector if node.node.labels.get(key) != value]
-    return f"it lacks {', '.join(lacking)}" if lacking else "it does not match the pod's node affinity"
+    for key, value in pod.rules.selector:
+        if node.node.labels.get(key) != value:
+            return f"it lacks {key}={value}"
+    if pod.rules.required and not pod.rules.select(node.node):
+        return "it does not match the pod's node affinity"
+    for taint in pod.rules.untolerated(node.node) if node.node.taints else ():
+        if not taint.passing:
+            return f"it has the taint {taint.key}, which is not among the pod's tolerations"
+    return ""
 
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _ONLY_SLURMS)

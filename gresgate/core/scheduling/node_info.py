@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 from gresgate.core.mig.geometry import Layout, layout_of
@@ -41,7 +40,11 @@ class NodeInfo:
         self.pods = pods  # bound or assumed, of every scheduler
         self.closed = why_closed(node, record)
         self.owners = {allocation.pod.uid for allocation in record.spec.allocations}
-        self.recorded = {} if self.closed else self._layouts((*record.spec.allocations, *record.status.slices))
+        # The GPUs as they would be once all of our pods had left, as the ledger has them, and with what is assumed.
+        foreign = {piece.place for piece in record.status.slices if not piece.pod_uid}
+        taken = {piece.place for piece in (*record.spec.allocations, *record.status.slices)}
+        self.emptied = _plus(_empty_gpus(record), foreign)
+        self.recorded = {} if self.closed else _plus(self.emptied, taken - foreign)
         self.gpus = self.recorded
         self._assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
@@ -60,18 +63,9 @@ class NodeInfo:
             self._requested = Requests.of(self.pods.values())
         return self._requested
 
-    @cached_property
-    def emptied(self) -> dict[str, Layout]:
-        """The GPUs as they would be once all of our pods had left."""
-        return self._layouts(piece for piece in self.record.status.slices if not piece.pod_uid)
-
-    @cached_property
-    def _emptied_layouts(self) -> tuple[Layout, ...]:
-        return tuple(self.emptied.values())
-
     def could_hold(self, pod: Pod) -> bool:
         """Says whether the pod's slices would fit once all of our pods had left."""
-        return can_pack(self._emptied_layouts, pod.demand.profiles)
+        return can_pack(tuple(self.emptied.values()), pod.demand.profiles)
 
     def pack(self, pod: Pod) -> Packing | None:
         """Finds places for the pod's slices, and leaves out the GPUs that are reserved against it."""
@@ -102,18 +96,20 @@ class NodeInfo:
             self._packings[profiles, barred] = pack(gpus, profiles)
         return self._packings[profiles, barred]
 
-    def _layouts(self, taken: Iterable[Place]) -> dict[str, Layout]:
-        models = {model.name: model for model in self.record.status.models}
-        usable = (gpu for gpu in self.record.status.gpus if gpu.state is GpuState.READY and gpu.model in models)
-        return _plus({gpu.uuid: layout_of(models[gpu.model]) for gpu in usable}, {piece.place for piece in taken})
+
+def _empty_gpus(record: GpuNode) -> dict[str, Layout]:
+    empty = {model.name: layout_of(model) for model in record.status.models}
+    return {
+        gpu.uuid: empty[gpu.model] for gpu in record.status.gpus if gpu.state is GpuState.READY and gpu.model in empty
+    }
 
 
 def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]:
-    gpus = dict(gpus)
+    changed: dict[str, Layout] = {}
     for place in places:
         if place.gpu in gpus:
-            gpus[place.gpu] = gpus[place.gpu].plus(place.profile, place.mask)
-    return gpus
+            changed[place.gpu] = changed.get(place.gpu, gpus[place.gpu]).plus(place.profile, place.mask)
+    return gpus | changed if changed else gpus
 
 
 def why_closed(node: Node, record: GpuNode) -> str:

@@ -52,14 +52,14 @@ def _repelled_from(pod: Pod, topology: Topology) -> Iterator[tuple[str, str]]:
 def _crowded(pod: Pod, spread: Spread, topology: Topology) -> Iterator[tuple[str, str]]:
     """Yields the domains in which the pod would exceed maxSkew."""
     key, all_keys = spread.topology_key, tuple(each.topology_key for each in pod.constraints.spread)
-    nodes = topology.nodes_counted[SpreadQuery(spread, all_keys, pod.rules)]
+    nodes = topology.nodes_counted[query := SpreadQuery(spread, all_keys, pod.rules)]
     counts = Counter(
         nodes[name].labels[key]
         for other, name in topology.pods_selected[spread.pods].values()
         if name in nodes and other.kill_time is None and other.key != pod.key
     )
-    is_one_empty = any(node.labels[key] not in counts for node in nodes.values())
-    least = 0 if is_one_empty or len(counts) < spread.min_domains else min(counts.values(), default=0)
+    is_one_empty = len(counts) < max(topology.count_domains(query), spread.min_domains)
+    least = 0 if is_one_empty else min(counts.values(), default=0)
     itself = spread.pods.selects(pod.ref.namespace, pod.labels)
     return ((key, domain) for domain, count in counts.items() if count + itself - least > spread.max_skew)
 

@@ -61,12 +61,14 @@ class Topology:
         self.pods_selected = Selections(self.placed, _selects)
         self.nodes_counted = Selections(self._nodes, _counts)
         self.anti_affinity: dict[AntiAffinity, dict[str, Placed]] = {}  # the placed pods that have each term
+        self._domain_counts: dict[SpreadQuery, int] = {}
 
     def update_node(self, name: str, node: Node | None) -> None:
+        old = self._nodes.pop(name, None)
         if node:
             self._nodes[name] = node
-        else:
-            self._nodes.pop(name, None)
+        if not (old and node and (old.labels, old.taints) == (node.labels, node.taints)):
+            self._domain_counts.clear()
         self.nodes_counted.refresh(name)
 
     def update_pod(self, pod_uid: str, placed: Placed | None) -> None:
@@ -84,6 +86,14 @@ class Topology:
     def terms_against(self, pod: Pod) -> list[AntiAffinity]:
         """Returns the anti-affinity terms by which placed pods keep this one away."""
         return [term for term in self.anti_affinity if term.pods.selects(pod.ref.namespace, pod.labels)]
+
+    def count_domains(self, query: SpreadQuery) -> int:
+        if query not in self._domain_counts:
+            if len(self._domain_counts) == _QUERIES_KEPT:
+                self._domain_counts.clear()
+            nodes = self.nodes_counted[query].values()
+            self._domain_counts[query] = len({node.labels[query.spread.topology_key] for node in nodes})
+        return self._domain_counts[query]
 
     def domain_of(self, name: str, topology_key: str) -> str | None:
         return node.labels.get(topology_key) if (node := self._nodes.get(name)) else None

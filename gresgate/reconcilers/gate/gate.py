@@ -99,13 +99,11 @@ class Gate:
         if plan.reserve.drains != before.reserve.drains or not before.reserve.version:
             self._reservations.add_all({*plan.reserve.drains, *before.reserve.drains, *self.inventory.reserved})
         self.planned.notify()
+        if plan.again_at is not None and plan.again_at <= self._snapshot.now():
+            self._cycles.add(None)
         await self._provision(plan)
         await asyncio.sleep(took)  # which leaves requests at least half of the time, and makes a burst share a cycle
-        if plan.again_at is None:
-            return None
-        if (left := plan.again_at - self._snapshot.now()) <= 0:
-            self._cycles.add(None)
-        return left
+        return None if plan.again_at is None else plan.again_at - self._snapshot.now()
 
     async def _provision(self, plan: Plan) -> None:
         """The next cycle waits for these writes, so that it counts them against the caps."""
