@@ -1,17 +1,12 @@
-"""Slurm's host lists, such as gpu[001-200].
-
-ClusterShell folds the names as it reads them, which takes seconds for a thousand like x1000c0s1b0n0. So lists are
-expanded here, and it only puts a job's own nodes in order.
-"""
+"""Slurm's host lists, such as gpu[001-200]."""
 
 import math
 import re
 from functools import lru_cache
 from itertools import product
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
-
 from gresgate.slurm.api import SlurmError
+from gresgate.slurm.host_order import in_order
 
 _MAX_HOSTS = 2**17  # twice what a Slurm cluster can have
 _RANGE = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
@@ -36,13 +31,8 @@ def names_in(hosts: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def in_gang_order(hosts: str) -> tuple[str, ...]:
-    """Returns a job's nodes in order. The pods of a gang store indexes into this, so it may never change."""
-    if len(names := expand(hosts)) < 2:
-        return names
-    try:
-        return tuple(NodeSet(hosts, resolver=RESOLVER_NOGROUP))
-    except NodeSetException as error:
-        raise SlurmError(f"unreadable host list: {error}") from None
+    """Returns a job's nodes in the order in which the pods of its gang take them."""
+    return in_order(names_in(hosts))
 
 
 def _expand_item(item: str, most: int) -> list[str]:
