@@ -7,6 +7,9 @@ from typing import Literal
 from gresgate.core.objects.node import Node, Taint
 from gresgate.core.objects.records import Record
 
+_LABEL_INTEGER = re.compile(r"[+-]?[0-9]{1,63}")
+_TAINT_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")  # stricter than a label's: no plus sign and no leading zero
+
 
 class Requirement(Record, frozen=True):
     key: str
@@ -24,8 +27,8 @@ class Requirement(Record, frozen=True):
                 return value is not None
             case "DoesNotExist":
                 return value is None
-            case "Gt" | "Lt" if value and self.values:
-                return _compares(value, self.operator, self.values[0])
+            case "Gt" | "Lt" if value and len(self.values) == 1:
+                return _compares(value, self.operator, self.values[0], _LABEL_INTEGER)
         return False
 
 
@@ -70,7 +73,7 @@ class Toleration(Record, frozen=True):
         if self.key not in ("", taint.key) or self.effect not in ("", taint.effect):
             return False
         if self.operator in ("Gt", "Lt"):
-            return _compares(taint.value, self.operator, self.value)
+            return _compares(taint.value, self.operator, self.value, _TAINT_INTEGER)
         return self.operator == "Exists" or self.value == taint.value
 
 
@@ -106,8 +109,8 @@ class NodeRules(Record, frozen=True, cache_hash=True):
         return taint.effect == "PreferNoSchedule" or any(t.tolerates(taint) for t in self.tolerations)
 
 
-def _compares(value: str, operator: str, bound: str) -> bool:
-    """Applies Gt or Lt, which hold only between integers."""
-    if not all(re.fullmatch(r"[+-]?[0-9]{1,18}", text) for text in (value, bound)):
+def _compares(value: str, operator: str, bound: str, integer: re.Pattern[str]) -> bool:
+    """Whether the node's value is greater (Gt) or less (Lt) than the pod's bound. Both must be 64-bit integers."""
+    if not all(integer.fullmatch(text) and -(2**63) <= int(text) < 2**63 for text in (value, bound)):
         return False
     return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
