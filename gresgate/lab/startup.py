@@ -163,13 +163,9 @@ def _wait_until_ready(lab: Lab) -> None:
         reported = sum("inSlurm" in record["spec"] and "gpus" in record.get("status", {}) for record in records)
         return reported == sum(planned.gpus == "carved" for planned in shape.nodes)
 
-    def slurms_nodes_are_labelled() -> bool:
-        labelled = {item["metadata"]["name"] for item in api.items(paths.NODES, labelSelector=names.SLURM_LABEL)}
-        return labelled >= {planned.name for planned in shape.slurm_members}
-
     lab.processes.wait_for("player", agents_have_reported)
     if shape.slurm != "none":
-        lab.processes.wait_for("player", slurms_nodes_are_labelled, seconds=90 + len(shape.nodes))
+        lab.processes.wait_for("player", lambda: slurms_nodes_are_labelled(lab), seconds=90 + len(shape.nodes))
     lease = paths.named(paths.namespaced("coordination.k8s.io/v1", NAMESPACE, "leases"), "gresgate-scheduler")
     lab.processes.wait_for("node" if shape.site else "scheduler-0", lambda: api.find(lease))
     for namespace in ("default", *shape.namespaces):
@@ -177,6 +173,11 @@ def _wait_until_ready(lab: Lab) -> None:
         lab.processes.wait_for("controller-manager", partial(api.find, account))
     wait_for(lambda: admits_slices(lab), "the API server to call the webhook")
     wait_for(lambda: not _admits(lab, "default", {}), "the admission policies to take effect")
+
+
+def slurms_nodes_are_labelled(lab: Lab) -> bool:
+    labelled = {item["metadata"]["name"] for item in lab.api.items(paths.NODES, labelSelector=names.SLURM_LABEL)}
+    return labelled >= {planned.name for planned in lab.plan.shape.slurm_members}
 
 
 def admits_slices(lab: Lab) -> bool:
