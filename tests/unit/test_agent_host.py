@@ -119,7 +119,7 @@ def assert_valid_cdi(spec):
                 "uid",
                 "gid",
             }
-            assert (node["path"][0], node.get("type", "c") in "bcup") == ("/", True)
+            assert (node["path"][0], node.get("type", "c") in set("bcup")) == ("/", True)
 
 
 def test_a_spec_is_valid_and_has_the_slices_devices_the_control_devices_and_the_drivers_libraries(host, nvml):

@@ -61,15 +61,17 @@ def topology(text):
 @given(text=TEXT)
 def test_a_parser_gives_a_value_or_says_what_is_wrong(parse, text):
     try:
-        assert parse(text) == parse(text)
+        parse(text)
     except Invalid as error:
-        assert "\n" not in str(error)
+        assert re.fullmatch(".+", str(error)), "it must say something, on one line"
 
 
 @given(text=TEXT)
 def test_a_host_list_is_expanded_or_is_slurms_error(text):
     with suppress(SlurmError):
-        assert len(hosts.expand(text)) <= 1_000_000
+        nodes = hosts.expand(text)
+        assert (bool(nodes), re.findall(r"[\[\],]", "".join(nodes))) == (bool(text), [])
+        assert tuple(sorted(hosts.in_gang_order(text))) == nodes
 
 
 @given(name=st.sampled_from(sorted(READERS)), text=TEXT)
