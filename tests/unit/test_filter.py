@@ -1,12 +1,13 @@
 """Whether a pod may use a node, and why not. Node `a` is in zone 1, and node `b` in zone 2."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.objects.node import Taint
 from gresgate.core.objects.selectors import Requirement, Term
-from gresgate.core.objects.volumes import StorageClass, Volume, VolumeClaim
+from gresgate.core.objects.volumes import StorageClass, StorageManifest, Volume, VolumeClaim
 from gresgate.core.scheduling.filter import Cause
 from gresgate.core.scheduling.search import Search
 from tests.support.records import carved
@@ -108,6 +109,7 @@ def case(name, asking, cause, saying="", there=(), **node):
             None,
             there=[on_a("w", {}, WEB)],
         ),
+        case("spread by an empty selector", pod("p", SMALL, WEB, **spread()), None, "", [on_a("w", {}, WEB)]),
         case("spread by an absent key", pod("p", SMALL, **spread("rack", **WEB)), Cause.MISMATCH, "label rack"),
     ],
 )
@@ -128,6 +130,11 @@ def test_a_pod_that_ends_frees_what_it_held_and_one_that_terminates_counts_only_
     assert fits() == [False, True]
     story.change("w", finished=True)
     assert fits() == [True, True]
+
+
+def test_a_claims_class_may_be_given_by_the_old_annotation():
+    metadata = {"name": "old", "annotations": {"volume.beta.kubernetes.io/storage-class": "late"}}
+    assert VolumeClaim.of(msgspec.convert({"metadata": metadata}, StorageManifest)).storage_class == "late"
 
 
 def test_a_pod_is_never_in_its_own_way():

@@ -104,7 +104,9 @@ class _Spread(_PodTerm, frozen=True):
 
     def constraint(self, namespace: str) -> Spread:
         honoured = self.node_affinity_policy == "Honor", self.node_taints_policy == "Honor"
-        return Spread(self.pods(namespace), self.topology_key, self.max_skew, self.min_domains, *honoured)
+        # To kube-scheduler an empty selector counts no pod here, unlike everywhere else.
+        pods = PodSelector(namespaces=()) if self.label_selector == LabelSelector() else self.pods(namespace)
+        return Spread(pods, self.topology_key, self.max_skew, self.min_domains, *honoured)
 
 
 class _VolumeClaim(Record, frozen=True):

@@ -6,6 +6,8 @@ from typing import Self
 from gresgate.core.objects.records import Metadata, Record
 from gresgate.core.objects.selectors import Term
 
+_CLASS_ANNOTATION = "volume.beta.kubernetes.io/storage-class"  # older than the field, and it still wins
+
 
 class _NodeSelector(Record, frozen=True):
     node_selector_terms: tuple[Term, ...] = ()
@@ -40,9 +42,8 @@ class VolumeClaim(Record, frozen=True):
     def of(cls, manifest: StorageManifest) -> Self:
         meta, spec = manifest.metadata, manifest.spec
         terminating = meta.deletion_timestamp is not None
-        return cls(
-            f"{meta.namespace}/{meta.name}", meta.version, spec.volume_name, spec.storage_class_name, terminating
-        )
+        storage_class = meta.annotations.get(_CLASS_ANNOTATION, spec.storage_class_name)
+        return cls(f"{meta.namespace}/{meta.name}", meta.version, spec.volume_name, storage_class, terminating)
 
 
 class Volume(Record, frozen=True):

@@ -103,14 +103,18 @@ class _Cycle:
 
     def reserve_for(self, blocked: list[Wait]) -> None:
         if self._may_go_on():
-            reserve(self.plan, blocked, self._cluster, self._policy, self._now, self._may_go_on)
+            with self._isolating(None):
+                reserve(self.plan, blocked, self._cluster, self._policy, self._now, self._may_go_on)
 
     def provision_for(self, blocked: list[Wait]) -> None:
         """What provisioning has to say replaces "no room", for it is what users would rather know."""
         is_complete = self._may_go_on()
         if is_complete:
-            self.plan.shared = plan_shared_nodes(blocked, self._cluster, self._machines, self._policy, self.plan.shared)
-            self.plan.provision += self.plan.shared.requests
+            with self._isolating(None):
+                self.plan.shared = plan_shared_nodes(
+                    blocked, self._cluster, self._machines, self._policy, self.plan.shared
+                )
+                self.plan.provision += self.plan.shared.requests
         for wait in blocked:
             verdict = self.plan.shared.verdicts.get(wait.like, wait.verdict) if wait.like else wait.verdict
             if not (verdict.admits and wait.pods[0].gated):
@@ -125,10 +129,10 @@ class _Cycle:
         return False
 
     @contextmanager
-    def _isolating(self, pod: Pod) -> Iterator[None]:
-        """Keeps a pod that trips over a bug of ours from stopping the cycle for all."""
+    def _isolating(self, pod: Pod | None) -> Iterator[None]:
+        """Keeps a pod, or a step, that trips over a bug of ours from stopping the cycle for all."""
         try:
             yield
         except Exception as error:
             self.plan.failures.append((pod, error))
-            self.plan.wait.append(Wait([pod], _FAILED))
+            self.plan.wait += [Wait([pod], _FAILED)] if pod else []

@@ -95,7 +95,7 @@ class Plan:
     provision: list[NodeRequest] = field(default_factory=list)
 
     pools_decided: list[str] = field(default_factory=list)
-    failures: list[tuple[Pod, Exception]] = field(default_factory=list)
+    failures: list[tuple[Pod | None, Exception]] = field(default_factory=list)
     again_at: float | None = None  # when to plan again, even if nothing changes
 
     def wake_at(self, time: float) -> None:

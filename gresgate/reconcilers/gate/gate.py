@@ -95,7 +95,7 @@ class Gate:
         plan, took = self._state.last, clock() - began
         for pod, error in plan.failures:
             metrics.ERRORS.labels("gate").inc()
-            log.error("cannot judge pod %s", pod.ref, exc_info=error)
+            log.error("cannot plan for %s", f"pod {pod.ref}" if pod else "the blocked pods", exc_info=error)
         if plan.reserve.drains != before.reserve.drains or not before.reserve.version:
             self._reservations.add_all({*plan.reserve.drains, *before.reserve.drains, *self.inventory.reserved})
         self.planned.notify()
