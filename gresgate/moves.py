@@ -48,7 +48,7 @@ MOVES = {
     "core.packing": Move("core.mig.packing"),
     "core.pod": Move("core.objects.pod", {"Ticket": "JobMembership", "Setback": "Retries"}),
     "core.pools.naming": Move("core.pools.workloads", {"Tenancy": "PoolWorkload", "tenancy_of": "workload_of"}),
-    "core.pools.steering": Move("core.scheduling.dedicated_pools"),
+    "core.pools.steering": Move("core.scheduling.dedicated_pools", {"Order": "WantedPool"}),
     "core.profiles": Move("core.objects.profiles"),
     "core.quantities": Move("core.objects.quantities"),
     "core.queue": Move("core.scheduling.queue", {"Line": "LikePods"}),
@@ -67,7 +67,7 @@ MOVES = {
     "reconcilers.farewell": Move("reconcilers.uninstall", {"Farewell": "UninstallReport"}),
     "reconcilers.jobs": Move("reconcilers.slurm"),
     "reconcilers.jobs.taints": Move("reconcilers.slurm.node_labels", {"Taints": "NodeLabels"}),
-    "reconcilers.mig.claims": Move("reconcilers.gate.claims"),
+    "reconcilers.mig.claims": Move("reconcilers.gate.resource_claims", {"create_claim": "create_resource_claim"}),
     "reconcilers.nominations": Move("reconcilers.gate.nominations"),
     "status": Move("endpoints"),
 }

@@ -22,7 +22,7 @@ from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.objects.records import Resource
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
-from gresgate.reconcilers.gate.claims import create_claim
+from gresgate.reconcilers.gate.resource_claims import create_resource_claim
 from gresgate.runtime.work import Work, run_all
 from gresgate.service import Listener
 from gresgate.web import reply
@@ -51,7 +51,7 @@ class Limit:
             self._work.add(PodRef(pod.metadata.namespace, pod.key, pod.metadata.uid))
 
     async def _release(self, ref: PodRef) -> None:
-        await create_claim(self._kube, Pod(ref, demand=_DEMAND, claim=names.CLAIM_PREFIX + ref.name))
+        await create_resource_claim(self._kube, Pod(ref, demand=_DEMAND, claim=names.CLAIM_PREFIX + ref.name))
         await self._kube.send("PATCH", paths.pod(ref), {"spec": {"schedulingGates": None}}, None, Patch.MERGE)
 
     async def _mutate(self, request: Request) -> Response:

@@ -27,14 +27,14 @@ class PoolClaims:
         claim = await self._kube.find(_path(name), NodePoolClaim)
         return claim and self._cache.absorb(claim)
 
-    async def open(self, name: str, spec: ClaimSpec) -> NodePoolClaim:
+    async def create(self, name: str, spec: ClaimSpec) -> NodePoolClaim:
         """Creates the NodePoolClaim. Returns once the cache shows it, so that the next look at a cap counts it."""
         body = {**_KIND, "metadata": {"name": name}, "spec": spec}
         claim = await self._kube.create(paths.POOL_CLAIMS, body, NodePoolClaim)
         await self._cache.until_seen(claim)
         return claim
 
-    async def want(self, seen: NodePoolClaim, spec: ClaimSpec) -> NodePoolClaim:
+    async def update_spec(self, seen: NodePoolClaim, spec: ClaimSpec) -> NodePoolClaim:
         """Replaces the spec."""
         return self._cache.absorb(await self._kube.swap(_path(seen.key), seen.version, "spec", spec, NodePoolClaim))
 

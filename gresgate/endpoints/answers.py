@@ -14,7 +14,7 @@ from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.explanation import Answer, Evidence, Question
 from gresgate.core.report.shortage import shortage
 from gresgate.core.scheduling.cycle import judge
-from gresgate.core.scheduling.dedicated_pools import order_for
+from gresgate.core.scheduling.dedicated_pools import wanted_pool
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
 from gresgate.core.scheduling.search import Search
@@ -71,7 +71,7 @@ class Answers:
         return verdict
 
     def _forecast_pool(self, pod: Pod, together: int) -> Verdict:
-        order = order_for(pod, PoolWorkload("", None, together), self._inventory(), Machines(self._inventory()))
+        order = wanted_pool(pod, PoolWorkload("", None, together), self._inventory(), Machines(self._inventory()))
         if isinstance(order, Verdict):
             return order
         specs = (pool_claim.spec for pool_claim in self._snapshot.pool_claims)

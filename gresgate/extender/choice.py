@@ -21,7 +21,7 @@ def choose(pod: Pod, offered: Collection[str], inventory: Inventory) -> list[Pla
         _check_grant(pod, offered, inventory)
         offered = [pod.granted_node]
     search = Search(pod, inventory)
-    if fits := list(search.fits(offered) if pod.needs_pool else filter(None, [search.best_liked(offered)])):
+    if fits := list(search.fits(offered) if pod.needs_pool else filter(None, [search.best_preferred(offered)])):
         return fits
     if (closest := search.closest) and (not pod.claim or closest.rule.reason is Reason.NO_NODE_FITS):
         raise Unfit(f"node {closest.node} cannot take the pod: {closest.why}")

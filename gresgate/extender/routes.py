@@ -9,14 +9,14 @@ from gresgate import metrics
 from gresgate.core.errors import Withheld
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.pod import Pod, PodRef
-from gresgate.core.scheduling.refusal import REFUSAL
+from gresgate.core.scheduling.refusal import REFUSAL_PREFIX
 from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import KubeError
 from gresgate.web import read_body, reply
 
-_NOT_SYNCED = {"Error": f"{REFUSAL}its caches have not synced yet"}
+_NOT_SYNCED = {"Error": f"{REFUSAL_PREFIX}its caches have not synced yet"}
 
 
 class FilterArguments(Struct, rename="pascal"):
@@ -61,18 +61,21 @@ def extender_routes(chooser: Chooser, binder: Binder) -> APIRouter:
 
 def _filter(chooser: Chooser, asked: FilterArguments) -> dict[str, object]:
     if asked.node_names is None:
-        return {"Error": f"{REFUSAL}the request has no NodeNames; set nodeCacheCapable: true on the extender"}
+        return {"Error": f"{REFUSAL_PREFIX}the request has no NodeNames; set nodeCacheCapable: true on the extender"}
     try:
         return {"NodeNames": [placement.node for placement in chooser.choose(Pod.of(asked.pod), asked.node_names)]}
     except Unfit as why:
-        return {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(asked.node_names, f"{REFUSAL}{why}")}
+        return {
+            "NodeNames": [],
+            "FailedAndUnresolvableNodes": dict.fromkeys(asked.node_names, f"{REFUSAL_PREFIX}{why}"),
+        }
 
 
 async def _bind(binder: Binder, asked: BindArguments) -> dict[str, object]:
     try:
         await binder.bind(PodRef(asked.pod_namespace, asked.pod_name, asked.pod_uid), asked.node)
     except (Unfit, KubeError, Withheld) as why:
-        return {"Error": f"{REFUSAL}{why}"}
+        return {"Error": f"{REFUSAL_PREFIX}{why}"}
     return {}
 
 

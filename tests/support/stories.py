@@ -120,8 +120,8 @@ class Story:
             for request in plan.provision:
                 claim = request.stored or NodePoolClaim(Metadata(request.name), request.spec)
                 self.cluster.pool_claims[request.name] = replace(claim, spec=request.spec)
-            for name in {*self.cluster.reserved, *plan.reserve.drains}:
-                wanted = plan.reserve.drains[name].reservation if name in plan.reserve.drains else None
+            for name in {*self.cluster.reserved, *plan.reserve.by_node}:
+                wanted = plan.reserve.by_node[name].reservation if name in plan.reserve.by_node else None
                 if wanted != self.nodes[name][1].spec.reservation:
                     self.change_ledger(name, reservation=wanted)
             if not (plan.admit or plan.provision) and self.cluster.version == version and plan.again_at != self.now:

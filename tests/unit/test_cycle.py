@@ -94,9 +94,9 @@ def test_a_pod_whose_admission_is_refused_gives_its_room_to_the_next():
     story = Story("x")
     story.create(pod("a", WHOLE), pod("b", WHOLE))
     story.settle()
-    story.state.set_aside("a", Verdict(Reason.CLAIM_REFUSED, "no"))
+    story.state.back_off("a", Verdict(Reason.CLAIM_REFUSED, "no"))
     assert story.settle() == {"a": "ClaimRefused", "b": "Admitted"}
-    story.state.take_up("a", story.now)
+    story.state.retry("a", story.now)
     assert story.settle()["a"] == "NoSliceFree"
 
 

@@ -92,6 +92,13 @@ def case(name, asking, cause, saying="", there=(), **node):
         case(
             "own anti-affinity", pod("p", SMALL, **apart(**WEB)), Cause.CONFLICT, "anti-affinity", [on_a("w", {}, WEB)]
         ),
+        case(
+            "a neighbour that can be preempted",
+            pod("p", SMALL, priority=1, **apart(**WEB)),
+            None,
+            "",
+            [on_a("w", {}, WEB)],
+        ),
         case("another's anti-affinity", pod("p", SMALL, WEB), Cause.CONFLICT, ZONE, [on_a("w", **apart(ZONE, **WEB))]),
         case(
             "anti-affinity across namespaces",

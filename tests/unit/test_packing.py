@@ -80,4 +80,7 @@ def test_preferred_affinity_outweighs_packing():
     picky = slice_pod(
         {"1g.10gb": 1}, affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
     )
-    assert [Search(pod, inventory).best_liked("ab").node for pod in (slice_pod({"1g.10gb": 1}), picky)] == ["a", "b"]
+    assert [Search(pod, inventory).best_preferred("ab").node for pod in (slice_pod({"1g.10gb": 1}), picky)] == [
+        "a",
+        "b",
+    ]

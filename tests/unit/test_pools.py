@@ -19,7 +19,7 @@ from gresgate.core.pools.shapes import PoolShape, has_drifted
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.pools.workloads import PoolWorkload, pool_name, workload_of
 from gresgate.core.reasons import Reason
-from gresgate.core.scheduling.dedicated_pools import order_for
+from gresgate.core.scheduling.dedicated_pools import wanted_pool
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
 from gresgate.lab.user import tpu_pod
@@ -46,7 +46,7 @@ def ordered(spec, machine):
     cluster.gpu_pools["tpus"] = GpuPool(
         Metadata("tpus"), GpuPoolSpec(provision=Provision("GKE", ("team",), (machine,), 1000))
     )
-    return order_for(pod_of(spec), PoolWorkload("", None, 1), cluster, Machines(cluster))
+    return wanted_pool(pod_of(spec), PoolWorkload("", None, 1), cluster, Machines(cluster))
 
 
 @pytest.mark.parametrize(

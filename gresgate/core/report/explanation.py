@@ -2,7 +2,7 @@
 
 A tenant may read neither the ledger nor other tenants' pods, and may have no route to the service. So `explain` puts
 its question in a dry-run pod, and the webhook answers in its refusal. The API server has then checked that the asker
-may create pods in that namespace, and the answer names nothing outside it.
+may create pods in that namespace, and the answer names no pod outside it but the holder of a reservation in its way.
 """
 
 from collections.abc import Sequence

@@ -107,7 +107,7 @@ class _Cycle:
                 reserve(self.plan, blocked, self._cluster, self._policy, self._now, self._may_go_on)
 
     def provision_for(self, blocked: list[Wait]) -> None:
-        """What provisioning has to say replaces "no room", for it is what users would rather know."""
+        """Asks for shared nodes, and tells the blocked pods. They would rather hear of those than of "no room"."""
         is_complete = self._may_go_on()
         if is_complete:
             with self._isolating(None):

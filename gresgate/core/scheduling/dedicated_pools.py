@@ -31,7 +31,7 @@ from gresgate.core.scheduling.queue import Queue
 from gresgate.core.scheduling.search import Search
 
 
-class Order(NamedTuple):
+class WantedPool(NamedTuple):
     pool: GpuPool
     provision: Provision
     spec: ClaimSpec
@@ -45,20 +45,20 @@ def plan_dedicated_pool(
     largest = gang.pods.get(gang.described_by)
     if gang.workload is None or largest is None or not largest.awaits_pool:
         return  # its owners are being read
-    order = (
-        gang.workload if isinstance(gang.workload, Verdict) else order_for(largest, gang.workload, cluster, machines)
+    wanted = (
+        gang.workload if isinstance(gang.workload, Verdict) else wanted_pool(largest, gang.workload, cluster, machines)
     )
     live = [pod for pod in gang.pods.values() if not pod.finished]
-    unplaced = [pod for pod in waiting if not (pod.key in queue.admitted or pod.key in queue.set_aside)]
+    unplaced = [pod for pod in waiting if not (pod.key in queue.admitted or pod.key in queue.backing_off)]
     claim = cluster.pool_claims.get(name)
-    if isinstance(order, Order) and claim is None and not any(pod.steered for pod in gang.pods.values()):
+    if isinstance(wanted, WantedPool) and claim is None and not any(pod.steered for pod in gang.pods.values()):
         has_left = any(not pod.gated or pod.key in queue.admitted for pod in live)
-        if _admit_without_a_pool(plan, unplaced, largest, order, has_left, cluster):
+        if _admit_without_a_pool(plan, unplaced, largest, wanted, has_left, cluster):
             return
-    refusal = order if isinstance(order, Verdict) else _why_no_request(name, order, plan, cluster, policy)
-    if isinstance(order, Order) and refusal is None and _differs(claim, order.spec):
-        plan.provision.append(NodeRequest(name, order.spec, claim))
-        claim = replace(claim, spec=order.spec) if claim else NodePoolClaim(Metadata(name), order.spec)
+    refusal = wanted if isinstance(wanted, Verdict) else _why_no_request(name, wanted, plan, cluster, policy)
+    if isinstance(wanted, WantedPool) and refusal is None and _differs(claim, wanted.spec):
+        plan.provision.append(NodeRequest(name, wanted.spec, claim))
+        claim = replace(claim, spec=wanted.spec) if claim else NodePoolClaim(Metadata(name), wanted.spec)
     in_use = any(pod.node for pod in live)
     for pod in unplaced:
         admission = _admit_to_pool(pod, claim, in_use, cluster) if claim and (in_use or not refusal) else refusal
@@ -68,7 +68,7 @@ def plan_dedicated_pool(
             plan.wait.append(Wait([pod], refusal or admission))
 
 
-def order_for(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: Machines) -> Order | Verdict:
+def wanted_pool(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: Machines) -> WantedPool | Verdict:
     """Returns the pool to ask for, from the oldest GpuPool that has a machine on which the pod would run."""
     context = context_of(pod, cluster)
     if context.volume_problem:
@@ -85,7 +85,7 @@ def order_for(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: Ma
                 refusals.append(f"in GpuPool {pool.key}, {error}")
                 continue
             spec = ClaimSpec(provision.provider, pool.key, pod.ref.namespace, workload.owner, shapes)
-            return Order(pool, provision, spec)
+            return WantedPool(pool, provision, spec)
     why = "; ".join(refusals) or f"no GpuPool creates such nodes for namespace {pod.ref.namespace} any more"
     return Verdict(Reason.POOL_NOT_ALLOWED, f"No pool can be made for the pod: {why}")
 
@@ -116,18 +116,18 @@ def _pods_per_node(
 
 
 def _admit_without_a_pool(
-    plan: Plan, unplaced: Sequence[Pod], largest: Pod, order: Order, has_left: bool, cluster: Inventory
+    plan: Plan, unplaced: Sequence[Pod], largest: Pod, wanted: WantedPool, has_left: bool, cluster: Inventory
 ) -> bool:
     """Admits the pods to an autoscaler or to adopted nodes, if they can go there. A gang stays together."""
-    if order.spec.provider == "None" and not order.provision.paused:
-        verdict = Verdict(Reason.ADMITTED, f"GpuPool {order.pool.key} leaves it to the cluster's autoscaler")
+    if wanted.spec.provider == "None" and not wanted.provision.paused:
+        verdict = Verdict(Reason.ADMITTED, f"GpuPool {wanted.pool.key} leaves it to the cluster's autoscaler")
         plan.admit += (Admission(pod, verdict) for pod in unplaced if pod.gated)
         return True
-    adopted = list(_adopted_nodes(order.pool, cluster))
+    adopted = list(_adopted_nodes(wanted.pool, cluster))
     idle = [fit.node for fit in Search(largest, cluster).fits([name for name in adopted if _is_idle(name, cluster)])]
-    if not has_left and len(idle) < order.spec.shapes[0].nodes:
+    if not has_left and len(idle) < wanted.spec.shapes[0].nodes:
         return False
-    verdict = Verdict(Reason.ADMITTED, f"GpuPool {order.pool.key} has idle nodes for the pod")
+    verdict = Verdict(Reason.ADMITTED, f"GpuPool {wanted.pool.key} has idle nodes for the pod")
     for pod in unplaced:
         _admit(plan, Admission(pod, verdict, Search(pod, cluster).best(adopted if has_left else idle)), cluster)
     return True
@@ -144,22 +144,25 @@ def _is_idle(name: str, cluster: Inventory) -> bool:
     return not (requested.gpus or requested.tpus)
 
 
-def _why_no_request(name: str, order: Order, plan: Plan, cluster: Inventory, policy: Policy) -> Verdict | None:
+def _why_no_request(name: str, wanted: WantedPool, plan: Plan, cluster: Inventory, policy: Policy) -> Verdict | None:
     claim = cluster.pool_claims.get(name)
-    if not _differs(claim, order.spec) or (claim and order.spec.nodes <= claim.spec.nodes):
+    if not _differs(claim, wanted.spec) or (claim and wanted.spec.nodes <= claim.spec.nodes):
         return None
     specs = {key: other.spec for key, other in cluster.pool_claims.items()} | {r.name: r.spec for r in plan.provision}
     others = (spec for key, spec in specs.items() if key != name)
-    return why_not_more(order.spec, order.provision, others, policy.providers)
+    return why_not_more(wanted.spec, wanted.provision, others, policy.providers)
 
 
 def _differs(claim: NodePoolClaim | None, spec: ClaimSpec) -> bool:
-    """Only the provider that made a pool can delete it, so a claim never changes its provider."""
+    """Says whether the NodePoolClaim must be written. It keeps its provider, which alone can delete its pool."""
     return claim is None or (claim.spec != spec and claim.spec.provider == spec.provider)
 
 
 def _admit_to_pool(pod: Pod, claim: NodePoolClaim, in_use: bool, cluster: Inventory) -> Admission | Verdict:
-    """A pool that is in use takes the rest of its gang even when it has drifted, or it would never become idle."""
+    """Admits the pod to its own pool, or says why not.
+
+    A pool that is in use takes the rest of its gang even when it has drifted, or it would never become idle.
+    """
     status, nodes = claim.status, cluster.nodes_of_pool.get(claim.key, set())
     taints = prospect(claim.shape, claim.spec.provider).taints if claim.shape else ()
     steering = Steering({names.POOL_LABELS[claim.spec.provider]: claim.key}, taints)
@@ -184,7 +187,7 @@ def _steered(pod: Pod, steering: Steering) -> Pod:
 
 
 def _admit(plan: Plan, admission: Admission, cluster: Inventory) -> None:
-    """A pod that has left the gate already is admitted again only to be assumed somewhere."""
+    """Adds the admission to the plan. A pod that has left the gate already needs one only to be assumed."""
     if admission.placement:
         cluster.assume(admission.pod, admission.placement)
     if admission.placement or admission.pod.gated:

@@ -17,7 +17,7 @@ from gresgate.core.mig.geometry import offered
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
-from gresgate.core.scheduling.prefilter import Context, Domains
+from gresgate.core.scheduling.prefilter import Context, Domains, can_preempt
 
 Check = Callable[[Pod, NodeInfo, Context], str]
 
@@ -116,7 +116,7 @@ def is_not_slurms(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE)
 def was_created_for_its_namespace(pod: Pod, node: NodeInfo, context: Context) -> str:
-    """Otherwise anyone could fill a pool's nodes, and so make it buy more for those whom it lists."""
+    """Keeps a cloud node for the namespaces that its pool lists, or others could fill it and make it buy more."""
     pool = node.record.spec.pool
     is_others = pool in context.pools_of_others and node.node.provisioned and not pod.needs_job
     return f"it was created by GpuPool {pool}, which does not list this namespace" if is_others else ""
@@ -202,7 +202,7 @@ def has_free_slices(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.FULL, Reason.NO_SLICE_FREE, "A GPU has room for {slices}, but {why}")
 def is_not_reserved(pod: Pod, node: NodeInfo, context: Context) -> str:
-    """A pod that has left the gate was admitted before the reservation, and may use those GPUs as a last resort."""
+    """Keeps gated pods off reserved GPUs. One admitted before the reservation may use them as a last resort."""
     reservation = node.reservation_against(pod) if pod.claim and pod.gated else None
     if reservation and not node.pack(pod):
         return f"it is reserved for pod {reservation.pod}, which has waited longer"
@@ -216,9 +216,7 @@ def has_free_resources(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 
 def _staying(pod: Pod, node: NodeInfo) -> list[Pod]:
-    """Returns the node's other pods, less those that kube-scheduler could preempt. The extender vetoes it for ours."""
-    others = (other for other in node.pods.values() if other.key != pod.key)
-    return [other for other in others if other.ours or other.priority >= pod.priority]
+    return [other for other in node.pods.values() if other.key != pod.key and not can_preempt(pod, other)]
 
 
 def _lacking(pod: Pod, node: NodeInfo, used: Requests) -> str:

@@ -22,7 +22,7 @@ Learned = tuple[dict[str, Model], dict[str, MachineSize]]  # by PoolShape.machin
 
 
 class Machines:
-    """It looks at the inventory once, when it is first asked."""
+    """Makes templates of nodes to come. It looks at the inventory once, when it is first asked."""
 
     def __init__(self, cluster: Inventory) -> None:
         self._cluster = cluster
@@ -43,7 +43,7 @@ class Machines:
         devices = {"TPU": names.TPU, "GPU": names.WHOLE_GPUS[0]}.get(shape.devices)
         allocatable = ({devices: shape.per_node} if devices else {}) | ({"memory": size.memory} if size.memory else {})
         own_name = name + _TEMPLATE
-        labels = {"kubernetes.io/hostname": own_name, names.POOL_LABELS.get(provider, names.POOL): name} | node.labels
+        labels = {names.HOSTNAME: own_name, names.POOL_LABELS.get(provider, names.POOL): name} | node.labels
         node = replace(
             node, name=own_name, labels=labels, boot_id=_BOOT, allocatable=allocatable, millicpus=size.millicpus
         )

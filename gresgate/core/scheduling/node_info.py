@@ -31,7 +31,7 @@ class Requests(NamedTuple):
 
 
 class NodeInfo:
-    """A slot is taken while the ledger allots it, the hardware holds a slice there, or a pod is assumed there."""
+    """Says what a node has free. A slot is taken while it is allotted, carved, or assumed for a pod."""
 
     def __init__(self, node: Node, record: GpuNode | None, pods: Mapping[str, Pod]) -> None:
         self.name = node.name

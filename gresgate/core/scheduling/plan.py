@@ -44,7 +44,7 @@ class NodeRequest(NamedTuple):
     stored: NodePoolClaim | None = None
 
 
-class Drain(NamedTuple):
+class Progress(NamedTuple):
     """The progress of one reservation."""
 
     reservation: Reservation
@@ -56,7 +56,7 @@ class Drain(NamedTuple):
         return self.reservation.gpus
 
 
-class Stall(NamedTuple):
+class Lapse(NamedTuple):
     """A GPU whose reservation lapsed. It is not reserved again until one of these occupants has left."""
 
     node: str
@@ -66,8 +66,8 @@ class Stall(NamedTuple):
 
 
 class Reservations(NamedTuple):
-    drains: Mapping[str, Drain] = {}  # by node
-    stalls: Mapping[str, Stall] = {}  # by GPU
+    by_node: Mapping[str, Progress] = {}
+    lapses: Mapping[str, Lapse] = {}  # by GPU
     found_none: frozenset[str] = frozenset()  # pods that had nothing to reserve at `version`
     version: int = 0
 
@@ -83,7 +83,7 @@ class SharedNodes(NamedTuple):
 
 @dataclass
 class Plan:
-    """A cycle starts from the last one's `reserve` and `shared`. All else in a plan is news."""
+    """The decisions of one cycle. `reserve` and `shared` go on from the last cycle's, and all else is news."""
 
     reserve: Reservations = field(default_factory=Reservations)
     shared: SharedNodes = field(default_factory=SharedNodes)

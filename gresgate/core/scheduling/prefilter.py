@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gresgate.core import names
 from gresgate.core.objects.constraints import Spread
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.volumes import Volume
@@ -15,7 +16,7 @@ Domains = dict[str, set[str]]  # the values of each topology key
 
 
 class Context(NamedTuple):
-    """While this stays equal, a node's verdict changes only when that node does."""
+    """What concerns one pod in the cluster. While it stays equal, a node's verdict changes only with that node."""
 
     volume_problem: str
     volumes: list[Volume]
@@ -39,12 +40,19 @@ def context_of(pod: Pod, cluster: Inventory) -> Context:
     )
 
 
+def can_preempt(pod: Pod, other: Pod) -> bool:
+    """Says whether kube-scheduler could preempt the other pod for this one. The extender vetoes that for ours."""
+    return not other.ours and other.priority < pod.priority
+
+
 def _repelled_from(pod: Pod, topology: Topology) -> Iterator[tuple[str, str]]:
-    """Anti-affinity works both ways: by the pod's own terms, and by those of the pods that are there."""
+    """Yields the domains that anti-affinity closes: by the pod's own terms, and by those of the pods there."""
     own = [(term, topology.pods_selected[term.pods]) for term in pod.constraints.anti_affinity]
     theirs = [(term, topology.anti_affinity[term]) for term in topology.terms_against(pod)]
     for term, others in own + theirs:
-        for name in {placed.node for uid, placed in others.items() if uid != pod.key}:
+        is_per_node = term.topology_key == names.HOSTNAME  # kube-scheduler preempts only on the node that it takes
+        staying = (placed for placed in others.values() if not (is_per_node and can_preempt(pod, placed.pod)))
+        for name in {placed.node for placed in staying if placed.pod.key != pod.key}:
             if (domain := topology.domain_of(name, term.topology_key)) is not None:
                 yield term.topology_key, domain
 

@@ -40,7 +40,7 @@ class Queue:
         self.dedicated: dict[str, PoolPods] = {}  # by the name of the pool
         self.due_pools: set[str] = set()  # those of them for which something has changed
         self.admitted: set[str] = set()  # until they are bound, or lose their place
-        self.set_aside: set[str] = set()  # their admission was refused, and they sit out for a while
+        self.backing_off: set[str] = set()  # their admission was refused, and is tried again later
         self.unschedulable_since: dict[str, float] = {}  # of the assumed pods that kube-scheduler has refused
         self._like: dict[Hashable, LikePods] = {}
         self._filed: dict[str, tuple[Hashable, Pod]] = {}

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 # Starts each of the extender's refusals, by which they are known again in the scheduler's condition.
-REFUSAL = "gresgate: "
+REFUSAL_PREFIX = "gresgate: "
 
 _SAMPLE = 100  # kube-scheduler looks at every node until it has found at least this many
 
@@ -31,7 +31,7 @@ class Refusal:
 
 def nodes_passed(message: str) -> int:
     """Reads how many nodes passed kube-scheduler's own filters, for those were then refused by the extender."""
-    return sum(int(count) for count in re.findall(rf"(\d{{1,9}}) {REFUSAL}", message))
+    return sum(int(count) for count in re.findall(rf"(\d{{1,9}}) {REFUSAL_PREFIX}", message))
 
 
 def saw_every_node(message: str) -> bool:

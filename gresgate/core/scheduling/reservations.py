@@ -15,7 +15,7 @@ from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.filter import Cause, is_not_reserved
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo
-from gresgate.core.scheduling.plan import Drain, Plan, Reservations, Stall, Wait
+from gresgate.core.scheduling.plan import Lapse, Plan, Progress, Reservations, Wait
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.search import Search
 
@@ -26,41 +26,45 @@ def reserve(
     plan: Plan, blocked: Sequence[Wait], cluster: Inventory, policy: Policy, now: float, may_go_on: Callable[[], bool]
 ) -> None:
     last, overdue = plan.reserve, _overdue(plan, blocked, policy, now)
-    stalls = _lift_stalls(last.stalls, cluster, now) if overdue else {}
+    lapses = _review_lapses(last.lapses, cluster, now) if overdue else {}
     earlier = _stored(last, cluster, now)
     # An admitted pod keeps its reservation until it is bound.
-    drains = {name: drain for name, drain in earlier.items() if drain.reservation.pod.uid in cluster.assumed}
+    by_node = {name: progress for name, progress in earlier.items() if progress.reservation.pod.uid in cluster.assumed}
     obstacles = (wait.no_fit.closest for wait in blocked if wait.no_fit)
     keeps_pods_out = {obstacle.node for obstacle in obstacles if obstacle and obstacle.rule is is_not_reserved}
-    for name in keeps_pods_out.intersection(earlier).difference(drains):
-        drain = earlier[name]
-        patience = max([policy.reserve_after_seconds, *(s.patience for gpu, s in stalls.items() if gpu in drain.gpus)])
-        if now < drain.since + patience:
-            plan.wake_at(drain.since + patience)
-        elif drain.occupants:
-            stalls |= {gpu: Stall(name, drain.occupants, drain.since) for gpu in drain.gpus}
+    for name in keeps_pods_out.intersection(earlier).difference(by_node):
+        progress = earlier[name]
+        patience = max(
+            [policy.reserve_after_seconds, *(s.patience for gpu, s in lapses.items() if gpu in progress.gpus)]
+        )
+        if now < progress.since + patience:
+            plan.wake_at(progress.since + patience)
+        elif progress.occupants:
+            lapses |= {gpu: Lapse(name, progress.occupants, progress.since) for gpu in progress.gpus}
     found_none = set()
     for pod in overdue:
         search = Search(pod, cluster)
-        if any(_is_full(search, name) for name in drains):
+        if any(_is_full(search, name) for name in by_node):
             continue
-        own = [name for name, drain in earlier.items() if drain.reservation.pod == pod.ref]
+        own = [name for name, progress in earlier.items() if progress.reservation.pod == pod.ref]
         closest = None
         if own or pod.key in last.found_none:
-            closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, stalls)
+            closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, lapses)
         if closest is None and pod.key not in last.found_none:
             if not may_go_on():
-                drains = earlier | drains
+                by_node = earlier | by_node
                 break
-            closest = _closest(pod, search, cluster.layouts.emptiest_first(), cluster, earlier, stalls)
+            closest = _closest(pod, search, cluster.layouts.emptiest_first(), cluster, earlier, lapses)
         if closest is None:
             found_none.add(pod.key)
             continue
         name, gpus = closest
         reservation = Reservation(pod.ref, pod.priority, gpus)
         is_unchanged = name in earlier and earlier[name].reservation == reservation
-        drains[name] = earlier[name] if is_unchanged else Drain(reservation, _occupants(cluster.nodes[name], gpus), now)
-    plan.reserve = Reservations(drains, stalls, frozenset(found_none), cluster.version)
+        by_node[name] = (
+            earlier[name] if is_unchanged else Progress(reservation, _occupants(cluster.nodes[name], gpus), now)
+        )
+    plan.reserve = Reservations(by_node, lapses, frozenset(found_none), cluster.version)
 
 
 def _overdue(plan: Plan, blocked: Iterable[Wait], policy: Policy, now: float) -> list[Pod]:
@@ -73,24 +77,26 @@ def _overdue(plan: Plan, blocked: Iterable[Wait], policy: Policy, now: float) ->
     return overdue
 
 
-def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Drain]:
+def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Progress]:
     """Returns the reservations so far, with their progress. A new leader knows only those in the ledger."""
-    drains = {name: drain for name, drain in last.drains.items() if name in cluster.nodes}
-    for name in cluster.reserved.difference(drains) if not last.version else ():
+    by_node = {name: progress for name, progress in last.by_node.items() if name in cluster.nodes}
+    for name in cluster.reserved.difference(by_node) if not last.version else ():
         if reservation := cluster.nodes[name].record.spec.reservation:
-            drains[name] = Drain(reservation, _occupants(cluster.nodes[name], reservation.gpus), now)
-    for name, drain in drains.items():
-        occupants = _occupants(cluster.nodes[name], drain.gpus)
-        drains[name] = Drain(drain.reservation, occupants, drain.since if occupants >= drain.occupants else now)
-    return drains
+            by_node[name] = Progress(reservation, _occupants(cluster.nodes[name], reservation.gpus), now)
+    for name, progress in by_node.items():
+        occupants = _occupants(cluster.nodes[name], progress.gpus)
+        by_node[name] = Progress(
+            progress.reservation, occupants, progress.since if occupants >= progress.occupants else now
+        )
+    return by_node
 
 
-def _lift_stalls(stalls: Mapping[str, Stall], cluster: Inventory, now: float) -> dict[str, Stall]:
-    def lifted(stall: Stall) -> Stall:
-        is_stalled = stall.occupants <= cluster.nodes[stall.node].owners
-        return stall if stall.patience or is_stalled else stall._replace(patience=2 * (now - stall.since))
+def _review_lapses(lapses: Mapping[str, Lapse], cluster: Inventory, now: float) -> dict[str, Lapse]:
+    def lifted(lapse: Lapse) -> Lapse:
+        is_stuck = lapse.occupants <= cluster.nodes[lapse.node].owners
+        return lapse if lapse.patience or is_stuck else lapse._replace(patience=2 * (now - lapse.since))
 
-    return {gpu: lifted(stall) for gpu, stall in stalls.items() if stall.node in cluster.nodes}
+    return {gpu: lifted(lapse) for gpu, lapse in lapses.items() if lapse.node in cluster.nodes}
 
 
 def _is_full(search: Search, name: str) -> bool:
@@ -104,24 +110,24 @@ def _closest(
     search: Search,
     names: Iterable[str],
     cluster: Inventory,
-    earlier: Mapping[str, Drain],
-    stalls: Mapping[str, Stall],
+    earlier: Mapping[str, Progress],
+    lapses: Mapping[str, Lapse],
 ) -> tuple[str, tuple[str, ...]] | None:
     """Returns the emptiest GPUs that would hold the pod. What it has already wins a tie, or it would hop about."""
 
     def options() -> Iterator[tuple[int, bool, str, tuple[str, ...]]]:
         for name in names:
-            drain, node = earlier.get(name), cluster.nodes[name]
-            own = drain.gpus if drain and drain.reservation.pod == pod.ref else ()
-            if _is_full(search, name) and (gpus := _fewest_gpus(pod, node, own, stalls)):
+            progress, node = earlier.get(name), cluster.nodes[name]
+            own = progress.gpus if progress and progress.reservation.pod == pod.ref else ()
+            if _is_full(search, name) and (gpus := _fewest_gpus(pod, node, own, lapses)):
                 yield sum(node.gpus[uuid].slots_used for uuid in gpus), gpus != own, name, gpus
 
     closest = min(islice(options(), _NODES_COMPARED), default=None)
     return closest[2:] if closest else None
 
 
-def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], stalls: Mapping[str, Stall]) -> tuple[str, ...]:
-    draining = (uuid for uuid in node.gpus if uuid not in stalls or stalls[uuid].patience)
+def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], lapses: Mapping[str, Lapse]) -> tuple[str, ...]:
+    draining = (uuid for uuid in node.gpus if uuid not in lapses or lapses[uuid].patience)
     by_use = sorted(draining, key=lambda uuid: (node.gpus[uuid].slots_used, uuid not in own))
     for count in range(1, len(by_use) + 1):
         if packing := pack({uuid: node.emptied[uuid] for uuid in by_use[:count]}, pod.demand.profiles):

@@ -66,7 +66,7 @@ class Search:
         fits = islice(self.fits(among), _NODES_COMPARED if len(self._pod.demand.slices) > 1 else 1)
         return min(fits, key=lambda placement: (placement.cost, placement.node), default=None)
 
-    def best_liked(self, among: Collection[str]) -> Placement | None:
+    def best_preferred(self, among: Collection[str]) -> Placement | None:
         """Puts the pod's preferred affinity before packing, which takes a look at every node."""
         if len(among) > _NODES_COMPARED and not self._pod.rules.preferred:
             return self.best(set(among))

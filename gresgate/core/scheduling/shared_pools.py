@@ -31,7 +31,7 @@ from gresgate.core.scheduling.search import Search
 def plan_shared_nodes(
     blocked: Sequence[Wait], cluster: Inventory, machines: Machines, policy: Policy, last: SharedNodes
 ) -> SharedNodes:
-    """A new node is no cure for a missing volume, nor is it known to be for a refusal by kube-scheduler."""
+    """Returns the nodes that the blocked pods need. None is bought for a missing volume or an unknown cause."""
     pools = [pool for pool in oldest_first(cluster.gpu_pools.values()) if pool.spec.provision]
     claims = [claim for _, claim in sorted(cluster.pool_claims.items()) if claim.shared]
     if not pools:
@@ -125,7 +125,7 @@ class _Sizing:
         return refusal
 
     def _why_not_shape(self, pod: Pod, name: str, pool: GpuPool, provision: Provision, shape: PoolShape) -> str:
-        """A node may turn out unlike its template. If an empty one refuses the pod, so would the next like it."""
+        """Says why such a node would not take the pod. An empty one that exists counts before the template."""
         search = Search(pod, self._cluster)
         for node in self._empty_nodes(pool, shape):
             if (obstacle := search.obstacle(node.name)) and obstacle.is_lasting and not node.closed:
@@ -146,19 +146,19 @@ class _Sizing:
         return node.name
 
     def _free_names(self, pool: GpuPool) -> Iterator[str]:
-        """Two leaders that see the same need choose the same name."""
+        """Yields unused names in a fixed order, so that two leaders that see the same need choose the same."""
         candidates = (pool_name(self._policy.installation, pool.key, pool.metadata.uid, str(n)) for n in count())
         return (name for name in candidates if name not in self._cluster.pool_claims and name not in self.new)
 
 
 def _why_unsuitable(search: Search, template: str) -> str:
-    """Until a node of its kind has reported its geometry, every pod that might fit waits for the first."""
+    """Says why the template does not take the pod. While its geometry is unknown, it takes all that might fit."""
     obstacle = search.obstacle(template)
     return obstacle.why if obstacle and obstacle.rule is not has_a_usable_gpu else ""
 
 
 def _is_on_its_way(claim: NodePoolClaim, cluster: Inventory) -> bool:
-    """A node counts as on its way exactly until pods can be admitted to it."""
+    """Says whether its node is yet to come, which holds exactly until pods can be admitted to it."""
     return claim.status.replacing or not (claim.retiring or any(map(_has_arrived, _nodes_of(claim.key, cluster))))
 
 

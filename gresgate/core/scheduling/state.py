@@ -20,7 +20,7 @@ def why_other_gate(pod: Pod) -> Verdict | None:
 
 
 class State:
-    """An unbound pod is held by an admission check, waits in the queue for room, or is admitted."""
+    """Tracks each unbound pod: it is held by an admission check, waits in the queue for room, or is admitted."""
 
     def __init__(self, policy: Policy) -> None:
         self.cluster = Inventory()
@@ -102,22 +102,22 @@ class State:
             if not with_volumes or any(pod.constraints.volumes for pod in pools[name].pods.values()):
                 self.queue.due_pools.add(name)
 
-    def set_aside(self, pod_uid: str, verdict: Verdict) -> None:
-        """Frees the room of a pod whose admission the API server refuses, until `take_up` is called."""
+    def back_off(self, pod_uid: str, verdict: Verdict) -> None:
+        """Frees the room of a pod whose admission the API server refuses, until `retry` is called."""
         if pod := self._pods.get(pod_uid):
             self._take_back(pod_uid)
             self.queue.remove(pod_uid)
-            self.queue.set_aside.add(pod_uid)
+            self.queue.backing_off.add(pod_uid)
             self.queue.checked[pod_uid] = pod, verdict
 
-    def take_up(self, pod_uid: str, now: float) -> None:
-        if pod_uid in self.queue.set_aside:
-            self.queue.set_aside.remove(pod_uid)
+    def retry(self, pod_uid: str, now: float) -> None:
+        if pod_uid in self.queue.backing_off:
+            self.queue.backing_off.remove(pod_uid)
             self.requeue([pod_uid], now)
 
     def _file(self, pod: Pod, now: float) -> None:
         queue = self.queue
-        if not pod.ours or pod.key in self.queue.set_aside:
+        if not pod.ours or pod.key in self.queue.backing_off:
             return
         if pod.other_gates or _awaits_a_check(pod):
             queue.remove(pod.key)
@@ -154,9 +154,9 @@ class State:
         if (like := wait.like) is None:
             self._outcomes |= {pod.key: wait.verdict for pod in wait.pods}
             return {pod.key for pod in wait.pods}
-        untold = like.newcomers if wait.verdict == like.verdict else {pod.key for pod in like.pods}
+        news = like.newcomers if wait.verdict == like.verdict else {pod.key for pod in like.pods}
         like.verdict, like.no_fit, like.newcomers = wait.verdict, wait.no_fit, set()
-        return untold
+        return news
 
     def _take_back(self, pod_uid: str) -> None:
         self.cluster.forget(pod_uid)
@@ -166,7 +166,7 @@ class State:
 
     def _drop(self, pod_uid: str) -> None:
         self.queue.remove(pod_uid)
-        self.queue.set_aside.discard(pod_uid)
+        self.queue.backing_off.discard(pod_uid)
         self.queue.admitted.discard(pod_uid)
         for by_pod in (self.queue.checked, self.queue.unschedulable_since, self._outcomes):
             by_pod.pop(pod_uid, None)
@@ -175,7 +175,7 @@ class State:
         return [term for term in pod.constraints.anti_affinity if term not in self.cluster.topology.anti_affinity]
 
     def _split_by(self, terms: list[AntiAffinity]) -> None:
-        """Pods are no longer alike once another's anti-affinity selects only some of them."""
+        """Parts like pods of which a new anti-affinity term selects only some."""
         for pod in list(self.queue) if terms else ():
             if any(term.pods.selects(pod.ref.namespace, pod.labels) for term in terms):
                 self.queue.add(pod, self._key(pod))

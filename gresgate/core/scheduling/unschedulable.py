@@ -5,7 +5,7 @@ from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Plan
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.queue import Queue
-from gresgate.core.scheduling.refusal import REFUSAL, Refusal, nodes_passed, saw_every_node
+from gresgate.core.scheduling.refusal import REFUSAL_PREFIX, Refusal, nodes_passed, saw_every_node
 from gresgate.core.scheduling.search import Search
 
 _CATCH_UP_SECONDS = 5  # kube-scheduler's caches may lag ours, and it tries again within this
@@ -39,9 +39,9 @@ def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: P
 
 
 def _refuses_the_grant(pod: Pod, cluster: Inventory) -> bool:
-    """A job loses its place in Slurm's queue when it is given back, so anything less than certain waits it out."""
+    """Says whether kube-scheduler certainly refuses the granted node. A job that is given back must queue again."""
     message = pod.unschedulable
-    is_about_this_grant = REFUSAL not in message or f"job runs on {pod.granted_node}" in message
+    is_about_this_grant = REFUSAL_PREFIX not in message or f"job runs on {pod.granted_node}" in message
     may_be_preempting = any(other.kill_time for other in cluster.nodes[pod.granted_node].pods.values())
     return is_about_this_grant and saw_every_node(message) and not may_be_preempting
 

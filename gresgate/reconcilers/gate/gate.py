@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Gate:
-    """Other reconcilers call the gate and listen to it. It calls none of them."""
+    """Admits pods. Other reconcilers report to it and listen to it, and it calls none of them."""
 
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self._cluster = cluster
@@ -60,7 +60,7 @@ class Gate:
         async with (
             feeding(self._snapshot, self.inventory, self._on_pod, self._on_change),
             self._snapshot.gpu_nodes.watching(self._on_record),
-            self._snapshot.pool_claims.watching(self._on_claim),
+            self._snapshot.pool_claims.watching(self._on_pool_claim),
             self._snapshot.pools.watching(self._on_gpu_pool),
             self._snapshot.volume_claims.watching(lambda *_: self._state.reconsider_pools(with_volumes=True)),
         ):
@@ -81,7 +81,7 @@ class Gate:
         if record.spec.reservation != (old and old.spec.reservation):
             self._reservations.add(record.key)
 
-    def _on_claim(self, claim: NodePoolClaim, _old: NodePoolClaim | None, new: NodePoolClaim | None) -> None:
+    def _on_pool_claim(self, claim: NodePoolClaim, _old: NodePoolClaim | None, new: NodePoolClaim | None) -> None:
         self._state.reconsider_pools(only=claim.key if new else None)  # one that goes makes room under a cap
 
     def _on_gpu_pool(self, pool: GpuPool, old: GpuPool | None, new: GpuPool | None) -> None:
@@ -96,8 +96,8 @@ class Gate:
         for pod, error in plan.failures:
             metrics.ERRORS.labels("gate").inc()
             log.error("cannot plan for %s", f"pod {pod.ref}" if pod else "the blocked pods", exc_info=error)
-        if plan.reserve.drains != before.reserve.drains or not before.reserve.version:
-            self._reservations.add_all({*plan.reserve.drains, *before.reserve.drains, *self.inventory.reserved})
+        if plan.reserve.by_node != before.reserve.by_node or not before.reserve.version:
+            self._reservations.add_all({*plan.reserve.by_node, *before.reserve.by_node, *self.inventory.reserved})
         self.planned.notify()
         if plan.again_at is not None and plan.again_at <= self._snapshot.now():
             self._cycles.add(None)
@@ -106,7 +106,7 @@ class Gate:
         return None if plan.again_at is None else plan.again_at - self._snapshot.now()
 
     async def _provision(self, plan: Plan) -> None:
-        """The next cycle waits for these writes, so that it counts them against the caps."""
+        """Writes the NodePoolClaims. The next cycle waits for that, so that it counts them against the caps."""
         outcomes = await asyncio.gather(*map(self._request_nodes, plan.provision), return_exceptions=True)
         for request, outcome in zip(plan.provision, outcomes, strict=True):
             if outcome:
@@ -116,13 +116,13 @@ class Gate:
 
     async def _request_nodes(self, request: NodeRequest) -> None:
         if request.stored:
-            await self._cluster.pool_claims.want(request.stored, request.spec)
+            await self._cluster.pool_claims.update_spec(request.stored, request.spec)
         else:
-            await self._cluster.pool_claims.open(request.name, request.spec)
+            await self._cluster.pool_claims.create(request.name, request.spec)
 
     async def _store_reservation(self, name: str) -> None:
-        """Reservations are stored, so that the extender on any replica respects them too."""
+        """Stores the node's reservation, so that the extender on any replica respects it too."""
         record, reserve = self._snapshot.gpu_nodes.get(name), self._state.last.reserve
-        wanted = reserve.drains[name].reservation if name in reserve.drains else None
+        wanted = reserve.by_node[name].reservation if name in reserve.by_node else None
         if record and reserve.version and record.spec.reservation != wanted:
             await self._cluster.ledger.swap(record, reservation=wanted)

@@ -10,7 +10,7 @@ from gresgate.cluster.handles import Cluster
 from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Admission
-from gresgate.core.scheduling.refusal import REFUSAL
+from gresgate.core.scheduling.refusal import REFUSAL_PREFIX
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Nominations:
 
     async def nudge(self, pod: Pod, admission: Admission | None = None) -> float | None:
         """Nominates the pod if that is due. Returns the seconds until it is due again."""
-        nomination = self._nomination_for(pod, admission) if REFUSAL in pod.unschedulable else None
+        nomination = self._nomination_for(pod, admission) if REFUSAL_PREFIX in pod.unschedulable else None
         if nomination is None or pod.key in self._inventory.allotted_on:
             return None  # a change to the pod would defeat the bind that has allotted its slices
         now = self._cluster.snapshot.now()

@@ -12,11 +12,11 @@ from gresgate.core.scheduling.plan import Admission
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.state import State
 from gresgate.kube.errors import BadRequest, Conflict, Denied, KubeError, NotFound, NotServed
-from gresgate.reconcilers.gate.claims import create_claim
 from gresgate.reconcilers.gate.nominations import Nominations
+from gresgate.reconcilers.gate.resource_claims import create_resource_claim
 from gresgate.runtime.work import Work
 
-_SET_ASIDE_SECONDS = 10
+_BACK_OFF_SECONDS = 10
 
 
 class PodWriter:
@@ -28,7 +28,7 @@ class PodWriter:
         self._plan_again = plan_again
         self._nominations = Nominations(cluster, state.cluster)
         self._failing_since: dict[str, float] = {}
-        self._set_aside_until: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
         self._work: Work[str] = Work("release", self._reconcile, workers=32)
 
     async def run(self) -> None:
@@ -41,7 +41,7 @@ class PodWriter:
         if not (exists and pod.awaits_node):
             self._nominations.forget(pod.key)
             self._failing_since.pop(pod.key, None)
-            self._set_aside_until.pop(pod.key, None)
+            self._retry_at.pop(pod.key, None)
         if exists and (pod.shown if pod.node else self._state.outcome_for(pod.key)):
             self._work.add(pod.key)
 
@@ -56,7 +56,7 @@ class PodWriter:
             return await self._admit(pod, outcome)
         elif outcome and not _may_be_binding(pod):
             pod = await self._cluster.pods.set_condition(pod, outcome)
-        return self._end_sitting_out(pod) if pod_uid in self._set_aside_until else await self._nominations.nudge(pod)
+        return self._retry_when_due(pod) if pod_uid in self._retry_at else await self._nominations.nudge(pod)
 
     async def _admit(self, pod: Pod, admission: Admission) -> float | None:
         try:
@@ -68,18 +68,18 @@ class PodWriter:
             is_refusal = isinstance(error, Denied | BadRequest | NotServed)
             if not is_refusal and now - self._failing_since.setdefault(pod.key, now) < self._patience:
                 raise
-            what = "Its claim" if pod.claim else "Its release"
-            self._state.set_aside(pod.key, Verdict(Reason.CLAIM_REFUSED, f"{what} was refused: {error}"))
-            self._set_aside_until[pod.key] = now + _SET_ASIDE_SECONDS
+            what = "Its ResourceClaim" if pod.claim else "Its release"
+            self._state.back_off(pod.key, Verdict(Reason.CLAIM_REFUSED, f"{what} was refused: {error}"))
+            self._retry_at[pod.key] = now + _BACK_OFF_SECONDS
             self._plan_again()
-            return _SET_ASIDE_SECONDS
+            return _BACK_OFF_SECONDS
         self._failing_since.pop(pod.key, None)
         return await self._nominations.nudge(pod, admission)
 
     async def _release(self, pod: Pod, admission: Admission) -> Pod:
         pods = self._cluster.pods
         if pod.gated and pod.claim:
-            await create_claim(self._cluster.kube, pod)
+            await create_resource_claim(self._cluster.kube, pod)
         if pod.gated and admission.steering and not pod.steered:
             pod = await pods.steer(pod, *admission.steering)
         # The condition goes first: written after the release, it would defeat the Binding.
@@ -88,16 +88,16 @@ class PodWriter:
             await pods.ungate(pod)
         return pod
 
-    def _end_sitting_out(self, pod: Pod) -> float | None:
+    def _retry_when_due(self, pod: Pod) -> float | None:
         now = self._snapshot.now()
-        if (left := self._set_aside_until[pod.key] - now) > 0:
+        if (left := self._retry_at[pod.key] - now) > 0:
             return left
-        del self._set_aside_until[pod.key]
-        self._state.take_up(pod.key, now)
+        del self._retry_at[pod.key]
+        self._state.retry(pod.key, now)
         self._plan_again()
         return None
 
 
 def _may_be_binding(pod: Pod) -> bool:
-    """A write to such a pod could defeat its Binding."""
+    """Says whether the scheduler may be binding the pod, which a write to it would defeat."""
     return pod.ours and not (pod.gates or pod.unschedulable or (pod.needs_job and not pod.granted_node))

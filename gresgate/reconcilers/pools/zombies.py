@@ -34,7 +34,7 @@ class Zombies:
         for pool in await self._providers[provider].pools():
             ours = pool.tags.installation == self._settings.installation and pool.name.startswith(names.POOL_PREFIX)
             if ours and pool.state is not CloudState.STOPPING and not self._cluster.snapshot.pool_claims.get(pool.name):
-                claim = await claims.open(pool.name, ClaimSpec(provider, pool.tags.gpu_pool))
+                claim = await claims.create(pool.name, ClaimSpec(provider, pool.tags.gpu_pool))
                 await claims.record_event(
                     claim, Verdict(Reason.POOL_FOUND, "The cloud has this pool of ours, which had no NodePoolClaim")
                 )

@@ -7,7 +7,7 @@ from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Conflict, Denied
 
 
-async def create_claim(kube: Kube, pod: Pod) -> None:
+async def create_resource_claim(kube: Kube, pod: Pod) -> None:
     claims = paths.namespaced("resource.k8s.io/v1", pod.ref.namespace, "resourceclaims")
     path = paths.named(claims, pod.claim)
     requests = list(dict.fromkeys(name for request in pod.demand.slices for name in request.containers))
