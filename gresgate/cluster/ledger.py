@@ -22,7 +22,7 @@ class Ledger:
     async def refresh(self, name: str) -> None:
         self._cache.absorb(await self._kube.get(_path(name), GpuNode))
 
-    async def open(self, name: str, spec: GpuNodeSpec) -> None:
+    async def create(self, name: str, spec: GpuNodeSpec) -> None:
         """Creates the GpuNode."""
         kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuNode"}
         await self._kube.send("POST", paths.GPU_NODES, {**kind, "metadata": {"name": name}, "spec": spec})
@@ -33,7 +33,7 @@ class Ledger:
         body = {"metadata": {"resourceVersion": str(seen.version), **UNTRACKED}, "spec": spec}
         self._cache.absorb(await self._kube.patch(_path(seen.key), body, GpuNode))
 
-    async def close(self, seen: GpuNode) -> None:
+    async def delete(self, seen: GpuNode) -> None:
         """Deletes the GpuNode, if it is still as seen."""
         await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
 

@@ -38,7 +38,7 @@ class PoolClaims:
         """Replaces the spec."""
         return self._cache.absorb(await self._kube.swap(_path(seen.key), seen.version, "spec", spec, NodePoolClaim))
 
-    async def report(self, seen: NodePoolClaim, status: ClaimStatus) -> NodePoolClaim:
+    async def update_status(self, seen: NodePoolClaim, status: ClaimStatus) -> NodePoolClaim:
         """Replaces the status, and records an event if its message is new."""
         if status == seen.status:
             return seen
@@ -49,7 +49,7 @@ class PoolClaims:
             await self.record_event(claim, Verdict(Reason(status.reason), status.message))
         return claim
 
-    async def close(self, seen: NodePoolClaim) -> None:
+    async def delete(self, seen: NodePoolClaim) -> None:
         """Deletes the NodePoolClaim."""
         await self._kube.delete(_path(seen.key), uid=seen.metadata.uid, version=seen.version)
 

@@ -82,20 +82,20 @@ async def test_a_binding_needs_the_version_lands_with_its_annotations_and_makes_
 
 async def test_a_resource_is_swapped_by_version_has_a_status_of_its_own_and_is_watched_in_order(cluster):
     kube, path = cluster.kube, paths.named(paths.GPU_NODES, "node")
-    await cluster.ledger.open("node", GpuNodeSpec("first"))
+    await cluster.ledger.create("node", GpuNodeSpec("first"))
     with pytest.raises(Conflict):
-        await cluster.ledger.open("node", GpuNodeSpec("second"))
+        await cluster.ledger.create("node", GpuNodeSpec("second"))
     first = await kube.get(path, GpuNode)
     reported = await kube.swap(path, first.version, "status", {"bootId": "1"}, GpuNode)
     for write in (
         cluster.ledger.swap(first, pool="x"),
-        cluster.ledger.close(first),
+        cluster.ledger.delete(first),
         kube.swap(path, first.version, "spec", {}, Json),
     ):
         with pytest.raises(Conflict):
             await write
     assert await kube.patch(path, {"status": {"bootId": "2"}}, GpuNode) == reported
-    await cluster.ledger.close(reported)
+    await cluster.ledger.delete(reported)
     events = kube.watch(paths.GPU_NODES, {}, str(first.version))
     async with asyncio.timeout(10):
         assert [(await anext(events)).type for _ in range(2)] == ["MODIFIED", "DELETED"]

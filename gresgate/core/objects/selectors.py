@@ -110,7 +110,7 @@ class NodeRules(Record, frozen=True, cache_hash=True):
 
 
 def _compares(value: str, operator: str, bound: str, integer: re.Pattern[str]) -> bool:
-    """Whether the node's value is greater (Gt) or less (Lt) than the pod's bound. Both must be 64-bit integers."""
+    """Says whether the node's value is greater (Gt) or less (Lt) than the bound. Both must be 64-bit integers."""
     if not all(integer.fullmatch(text) and -(2**63) <= int(text) < 2**63 for text in (value, bound)):
         return False
     return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)

@@ -70,9 +70,9 @@ class NodeRecords:
             wanted = replace(wanted, pool=record.spec.pool, leaving=True)
         if record is None:
             if pool:
-                await ledger.open(name, wanted)
+                await ledger.create(name, wanted)
         elif pool is None and not wanted.leaving and _is_empty(record, node, ()):
-            await ledger.close(record)
+            await ledger.delete(record)
         elif replace(record.spec, allocations=(), reservation=None) != wanted:
             await ledger.swap(record, pool=wanted.pool, carve=carve, in_slurm=wanted.in_slurm, leaving=wanted.leaving)
         if node and carve:

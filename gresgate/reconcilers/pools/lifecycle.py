@@ -100,7 +100,7 @@ class PoolLifecycle:
             facts = await self._facts.confirmed(facts)
         async with self._cluster.pool_claims.counting:
             step = next_step(facts._replace(may_delete=self._facts.may_delete()), timing)
-            claim = await self._cluster.pool_claims.report(claim, step.status)
+            claim = await self._cluster.pool_claims.update_status(claim, step.status)
         with suppress(Busy):
             await self._act(step.action, facts._replace(claim=claim), provider)
         settled = claim.status.phase is Phase.READY and claim.status.unneeded_since is None
@@ -118,7 +118,7 @@ class PoolLifecycle:
                 await provider.delete(facts.cloud)
                 metrics.POOL_DELETIONS.inc()
             case Action.CLOSE:
-                await claims.close(claim)
+                await claims.delete(claim)
                 await claims.record_event(
                     claim, Verdict(Reason.POOL_DELETED, "The cloud has no such pool, and no pod needs it")
                 )
@@ -132,7 +132,7 @@ class PoolLifecycle:
             status = replace(status, operation=await provider.create(claim.key, status.launched, tags))
         except Rejected as error:
             status = after_refusal(status, str(error), self._snapshot.now())
-        await self._cluster.pool_claims.report(claim, status)
+        await self._cluster.pool_claims.update_status(claim, status)
 
     async def _set_cordon(self, node: Node, wanted: bool) -> None:
         """Cordons or uncordons the node. Somebody else's cordon is neither taken over nor lifted."""
@@ -147,4 +147,4 @@ class PoolLifecycle:
     async def _report_cloud_error(self, claim: NodePoolClaim, error: CloudError) -> None:
         if claim.status.phase is Phase.PENDING and claim.status.reason != Reason.POOL_FAILED:
             status = replace(claim.status, reason=Reason.POOL_FAILED, message=f"The cloud cannot be asked: {error}")
-            await self._cluster.pool_claims.report(claim, status)
+            await self._cluster.pool_claims.update_status(claim, status)
