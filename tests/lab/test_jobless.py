@@ -22,6 +22,7 @@ AFFINITY = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
 
 @pytest.fixture(autouse=True)
 def labelled(lab):
+    namespace(lab, "unlabelled", managed=False)
     wait_for(lambda: len(lab.api.items(paths.NODES, labelSelector=names.SLURM_LABEL)) == 2, "the labels")
 
 
