@@ -36,7 +36,8 @@ class Work(Generic[_K]):
     def __init__(self, name: str, reconcile: Callable[[_K], Awaitable[float | None]], workers: int = 8) -> None:
         self._name = name
         self._reconcile = reconcile
-        self._workers = workers
+        self._most_workers = workers
+        self._workers = 0
         self._ready: asyncio.Queue[_K] = asyncio.Queue()
         self._wanted: set[_K] = set()
         self._busy: set[_K] = set()
@@ -56,9 +57,9 @@ class Work(Generic[_K]):
 
     async def run(self) -> None:
         try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(self._workers):
-                    workers.create_task(self._work())
+            async with asyncio.TaskGroup() as group:
+                self._workers = 1
+                group.create_task(self._work(group))
         finally:
             for timer in self._timers.values():
                 timer.cancel()
@@ -67,11 +68,15 @@ class Work(Generic[_K]):
             self._wanted.difference_update(unfinished)
             self.add_all(unfinished)
 
-    async def _work(self) -> None:
+    async def _work(self, group: asyncio.TaskGroup) -> None:
+        """Works on keys. The last idle worker to take one starts another, so there are only as many as needed."""
         while True:
             key = await self._ready.get()
             self._wanted.discard(key)
             self._busy.add(key)
+            if len(self._busy) == self._workers < self._most_workers:
+                self._workers += 1
+                group.create_task(self._work(group))
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             delay = await self._attempt(key)
@@ -80,7 +85,8 @@ class Work(Generic[_K]):
                 self._ready.put_nowait(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(max(delay, _FIRST_RETRY), self.add, key)
-            await asyncio.sleep(0)  # a long run of passes with nothing to write must not hold up requests
+            if not self._ready.empty():
+                await asyncio.sleep(0)  # a long run of passes with nothing to write must not hold up requests
 
     async def _attempt(self, key: _K) -> float | None:
         try:
