@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import re
 from collections import defaultdict
+from functools import cache
 
 import jsonpatch
 import msgspec
@@ -14,8 +15,9 @@ from gresgate.kube.errors import Conflict, Expired, KubeError, NotFound
 from tests.simulation.clock import now
 from tests.simulation.network import Link, Weather
 
+LONGEST_STALL = 25
 _PATH = re.compile(r"/apis?/(?:[\w.-]+/)?v1\w*/(?:namespaces/([^/]+)/)?(\w+)(?:/([^/]+))?(?:/(\w+))?")
-_FIELD_TERM = re.compile(r"(\w+)\.(\w+)(!?=)([^,]*)")
+_field_terms = cache(re.compile(r"(\w+)\.(\w+)(!?=)([^,]*)").findall)
 _MERGE_KEYS = {"conditions": "type", "schedulingGates": "name"}
 
 
@@ -34,14 +36,26 @@ def _merged(old, patch, strategic):
     return new
 
 
+def _copy(value):
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _patched(old, patch, how):
+    if how == Patch.JSON:
+        return jsonpatch.apply_patch(_copy(old), patch, in_place=True)
+    return _merged(old, patch, how == Patch.STRATEGIC)
+
+
 def _selects(namespace, query, item):
     if namespace and item["metadata"]["namespace"] != namespace:
         return False
     if "labelSelector" in query:
         label, _, value = query["labelSelector"].partition("=")
         return item["metadata"].get("labels", {}).get(label) == value
-    terms = _FIELD_TERM.findall(query.get("fieldSelector", ""))
-    return all((item.get(part, {}).get(key) == value) == (sign == "=") for part, key, sign, value in terms)
+    for part, key, sign, value in _field_terms(query.get("fieldSelector", "")):
+        if (item.get(part, {}).get(key) == value) != (sign == "="):
+            return False
+    return True
 
 
 def _notify(watcher, old, latest, event):
@@ -86,7 +100,7 @@ class Api:
         if part == "binding":
             return self._bind(old, body, actor)
         if method == "PATCH":
-            body = jsonpatch.apply_patch(old, body) if how == Patch.JSON else _merged(old, body, how == Patch.STRATEGIC)
+            body = _patched(old, body, how)
         self._check(old, body["metadata"])
         if part != "status":
             return self._store(
@@ -133,7 +147,8 @@ class Api:
         if new == old:
             return old
         self.version += 1
-        latest = _merged(new or old, {"metadata": {"resourceVersion": str(self.version)}}, False)
+        latest = dict(new or old)
+        latest["metadata"] = latest["metadata"] | {"resourceVersion": str(self.version)}
         key = latest["metadata"].get("namespace"), latest["metadata"]["name"]
         if new:
             self.objects[plural][key] = latest
@@ -151,12 +166,10 @@ class Api:
 class Client(Kube):
     def __init__(self, api, actor="gresgate", weather=None, after_write=lambda: None):
         self._api, self._actor, self._weather = api, actor, weather or Weather()
-        self._link = Link(self._weather, KubeError("the reply was lost"), 25, after_write)
-        self.writes = 0
+        self._link = Link(self._weather, KubeError("the reply was lost"), LONGEST_STALL, after_write)
 
     async def send(self, method, path, body=None, query=None, content_type="application/json"):
-        body = msgspec.json.decode(msgspec.json.encode(body))
-        self.writes += method != "GET"
+        body = _copy(body)
 
         def request():
             return self._api.handle(method, path, body, query or {}, content_type, self._actor)
@@ -170,16 +183,14 @@ class Client(Kube):
             if changed_at > int(version):
                 _notify(watcher, *change)
         self._api.watchers[plural].append(watcher)
+        ending = asyncio.get_running_loop().call_later(60, queue.put_nowait, None)
         try:
-            while True:
-                async with asyncio.timeout(60):
-                    event = await queue.get()
+            while event := await queue.get():
                 if weather.happens(weather.lag):
                     await asyncio.sleep(weather.rng.uniform(0, 12))
                     if weather.happens(0.3):
                         raise Expired("the events in between are lost")
                 yield event
-        except TimeoutError:
-            return
         finally:
+            ending.cancel()
             self._api.watchers[plural].remove(watcher)

@@ -12,25 +12,27 @@ from gresgate.lab.played import host
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
 from tests.simulation.api import Client
+from tests.simulation.scheduler import HOSTNAME
 
 
 class Machine:
     def __init__(self, world, node):
-        self._world, self._node, self.name = world, node, node.name
+        self._world, self.name, self.is_carved = world, node.name, node.gpus == "carved"
         self.hardware = EmulatedGpus(node.name, MODELS["h100-80gb"], node.count)
         self.containers = {}  # the pod, and the instances that it was started on, by its UID
         self.client = Client(world.api, "agent", world.weather)
         self._agent = self._agent_task = None
         self._pods, self._boots, self._up = {}, 0, False
         resources = {node.resource: node.count} if node.gpus == "whole" else {}
-        manifest = {"metadata": {"name": node.name, "labels": node.labels}, "spec": {"taints": node.taints}}
-        world.write("POST", paths.NODES, manifest | {"status": {"allocatable": resources}})
+        metadata = {"name": node.name, "labels": node.labels | {HOSTNAME: node.name}}
+        status = {"allocatable": resources, "conditions": [{"type": "Ready", "status": "False"}]}
+        world.write("POST", paths.NODES, {"metadata": metadata, "spec": {"taints": node.taints}, "status": status})
         self.boot()
 
     def boot(self):
         self._boots += 1
         self.hardware.reload_driver(renumber=True)
-        self._up, self._host = True, host.boot(self._world.folder / self.name) if self._node.gpus == "carved" else None
+        self._up, self._host = True, host.boot(self._world.folder / self.name) if self.is_carved else None
         if self._host:
             (self._host.proc / "sys/kernel/random/boot_id").write_text(str(self._boots))
         self._report("True", nodeInfo={"bootID": str(self._boots), "containerRuntimeVersion": host.RUNTIME})

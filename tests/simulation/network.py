@@ -13,6 +13,7 @@ class Weather:
     stall: float = 0
     loss: float = 0
     lag: float = 0
+    written_at: float = 0  # when a write was last sent, whether or not it changed anything
 
     def happens(self, chance):
         return chance > 0 and self.rng.random() < chance
@@ -27,6 +28,8 @@ class Link:
     def carry(self, request, writes, stall_prone=False):
         weather, loop = self._weather, asyncio.get_running_loop()
         reply = loop.create_future()
+        if writes:
+            weather.written_at = loop.time()
 
         def delay(factor=1):
             if weather.happens(weather.stall * factor):

@@ -22,7 +22,6 @@ class FirstSlurmClient:
     def __init__(self, world, after_write):
         self._world, self._cluster = world, world.slurm
         self._link = Link(world.weather, SlurmError("the reply was lost"), LONGEST_STALL, after_write)
-        self.writes = 0
 
     def _call(self, request, writes=False):
         def answer():
@@ -33,14 +32,18 @@ class FirstSlurmClient:
             except Rejected as error:
                 raise Refused(str(error)) from None
 
-        self.writes += writes
         return self._link.carry(answer, writes)
 
     async def states(self):
         return await self._call(lambda: {job.id: self._cluster.states_of(job) for job in self._cluster.jobs.values()})
 
     async def job(self, job_id, user=None):
-        return await self._call(lambda: self._described(job) if (job := self._cluster.jobs.get(job_id)) else Gone())
+        def describe():
+            if "reads of jobs" in self._world.outages:
+                raise SlurmError("Slurm lists its jobs, but describes none")
+            return self._described(job) if (job := self._cluster.jobs.get(job_id)) else Gone()
+
+        return await self._call(describe)
 
     def _described(self, job):
         states, excluded = self._cluster.states_of(job), frozenset(job.excluded)
@@ -98,7 +101,6 @@ class CloudClient:
     def __init__(self, world, after_write):
         self._world, self._cloud = world, world.cloud
         self._link = Link(world.weather, CloudError("the reply was lost"), LONGEST_STALL, after_write)
-        self.writes = 0
 
     def _call(self, request, writes=False):
         def answer():
@@ -110,7 +112,6 @@ class CloudClient:
                 if error.code not in (404, 409):
                     raise Busy(str(error)) from None
 
-        self.writes += writes
         return self._link.carry(answer, writes)
 
     @staticmethod

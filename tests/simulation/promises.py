@@ -1,6 +1,6 @@
 """The design's promises, checked against what is really so, and not against what gresgate believes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import combinations
 
 import msgspec
@@ -9,20 +9,13 @@ from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.slurm.jobs import Tag
 from tests.simulation.clock import now
+from tests.simulation.manifests import is_live, node_of, uid
 
 BIND_IN_FLIGHT = 60  # a bind reads the job, and then its reply and its Binding may both stall
 
 
 class Broken(Exception):
     pass
-
-
-def _uid(item):
-    return item["metadata"]["uid"]
-
-
-def _is_live(pod):
-    return bool(pod["spec"].get("nodeName")) and pod["status"]["phase"] != "Succeeded"
 
 
 def _annotation(pod, key):
@@ -35,6 +28,7 @@ class Promises:
         self._asked = defaultdict(list)  # when each pod's binds were asked for
         self._ran = {}  # when a run of a job was last seen on a node
         self._runs = {}  # the job, and its restart count, under which each pod was bound
+        self._slice_pods = Counter()  # how many each namespace has had
         world.api.observers.append(self.on_change)
 
     def hold(self, number, condition, what):
@@ -50,20 +44,24 @@ class Promises:
                 self._check_deletion(old)
             elif new["spec"].get("nodeName") and not old["spec"].get("nodeName"):
                 self._check_binding(new)
-            elif _is_live(old):
+            elif is_live(old):
                 self.hold(
                     2,
                     old["metadata"]["labels"].get(names.JOB) == new["metadata"]["labels"].get(names.JOB),
                     "a bound pod's job was changed",
                 )
-        if plural in ("pods", "gpunodes"):
+        if plural == "pods" and not old and new["spec"].get("resourceClaims"):
+            self._slice_pods[new["metadata"]["namespace"]] += 1
+        if plural == "nodepoolclaims" and not old:
+            self._check_purchase(new["spec"]["gpuPool"])
+        if plural == "gpunodes" or (plural == "pods" and new and node_of(new)):
             self._check_bound_pods_have_slices()
 
     def on_bind_request(self, pod):
         self._asked[pod.key].append(now())
 
     def on_start(self, machine, pod):
-        instances = machine.containers[_uid(pod)][1]
+        instances = machine.containers[uid(pod)][1]
         self.hold(
             1, len(instances) == len(pod["spec"].get("resourceClaims", ())), "a container started without its slice"
         )
@@ -87,12 +85,12 @@ class Promises:
         tag = Tag.read(job.comment)
         self.hold(7, tag and tag.installation == self._world.settings.installation, "a stranger's job was cancelled")
         for pod in self._world.api.all("pods"):
-            under_it = self._runs.get(_uid(pod), [None])[0] is job
-            self.hold(2, not (under_it and _is_live(pod)), f"job {job.id} was cancelled under a pod")
+            under_it = self._runs.get(uid(pod), [None])[0] is job
+            self.hold(2, not (under_it and is_live(pod)), f"job {job.id} was cancelled under a pod")
 
     def on_pool_deletion(self, name):
         self.hold(7, name != "gg-theirs", "a stranger's pool was deleted")
-        for pod in filter(_is_live, self._world.api.all("pods")):
+        for pod in filter(is_live, self._world.api.all("pods")):
             self.hold(3, not pod["spec"]["nodeName"].startswith(name), f"pool {name} was deleted under a pod")
 
     def _check_ledger(self, old, new):
@@ -103,32 +101,43 @@ class Promises:
             self.hold(1, not any(map(added.overlaps, others)), "a slice was allotted over one that still exists")
 
     def _check_bound_pods_have_slices(self):
-        for pod in filter(_is_live, self._world.api.all("pods")):
+        for pod in filter(is_live, self._world.api.all("pods")):
             if pod["spec"].get("resourceClaims"):
                 record = self._world.api.find("gpunodes", pod["spec"]["nodeName"]) or {"spec": {}}
                 owners = [allocation["pod"]["uid"] for allocation in record["spec"].get("allocations", ())]
-                self.hold(1, _uid(pod) in owners, f"pod {pod['metadata']['name']} is bound and has no allocation")
+                self.hold(1, uid(pod) in owners, f"pod {pod['metadata']['name']} is bound and has no allocation")
+
+    def _check_purchase(self, gpu_pool):
+        api = self._world.api
+        if (spec := api.find("gpupools", gpu_pool)["spec"]).get("mig") == "Dynamic":
+            nodes = sum(claim["spec"]["gpuPool"] == gpu_pool for claim in api.all("nodepoolclaims"))
+            pods = sum(self._slice_pods[namespace] for namespace in spec["provision"]["namespaces"])
+            self.hold(7, nodes <= pods, f"GpuPool {gpu_pool} buys more nodes than its namespaces have had pods")
 
     def _check_binding(self, pod):
+        for claim in self._world.api.all("nodepoolclaims"):
+            if node_of(pod).startswith(claim["metadata"]["name"]):
+                listed = self._world.api.find("gpupools", claim["spec"]["gpuPool"])["spec"]["provision"]["namespaces"]
+                self.hold(7, pod["metadata"]["namespace"] in listed, "a pod took a node that was bought for others")
         if names.NEEDS_JOB not in pod["metadata"]["annotations"]:
             return
         self.note_running_jobs()
         run, owner = _annotation(pod, names.RUN), _annotation(pod, names.TICKET).get("owner")
-        asked = min(at for at in self._asked[_uid(pod)] if at > now() - 3 * BIND_IN_FLIGHT)
+        asked = min(at for at in self._asked[uid(pod)] if at > now() - 3 * BIND_IN_FLIGHT)
         for (comment, *identity), (last, job) in self._ran.items():
             its_own = identity == [run["job"], run["restarts"], pod["spec"]["nodeName"]] and f'"{owner}"' in comment
             if its_own and last >= asked and pod["metadata"]["labels"].get(names.JOB) == str(job.id):
-                self._runs[_uid(pod)] = job, run["restarts"]
+                self._runs[uid(pod)] = job, run["restarts"]
                 return
         self.hold(2, False, f"pod {pod['metadata']['name']} was bound while its job was not running there")
 
     def _check_deletion(self, pod):
-        self.hold(2, _is_live(pod), "an unbound or finished pod was deleted")
+        self.hold(2, is_live(pod), "an unbound or finished pod was deleted")
         reason = next(c["reason"] for c in pod["status"]["conditions"] if c["type"] == "DisruptionTarget")
-        self.hold(3, reason == "GangTimedOut" or not self._job_runs(pod), f"a healthy pod was deleted: {reason}")
+        self.hold(3, reason == "GangTimedOut" or not self.job_runs(pod), f"a healthy pod was deleted: {reason}")
 
-    def _job_runs(self, pod):
-        job, restarts = self._runs.get(_uid(pod), (None, 0))
+    def job_runs(self, pod):
+        job, restarts = self._runs.get(uid(pod), (None, 0))
         return job is None or (
             self._world.slurm.jobs.get(job.id) is job and (job.state, job.restarts) == ("RUNNING", restarts)
         )
@@ -138,8 +147,8 @@ class Promises:
         api = self._world.api
         for pod in api.all("pods"):
             name, conditions = pod["metadata"]["name"], pod["status"].get("conditions", ())
-            if _is_live(pod):
-                self.hold(2, self._job_runs(pod), f"pod {name} outlives its job")
+            if is_live(pod):
+                self.hold(2, self.job_runs(pod), f"pod {name} outlives its job")
                 self.hold(5, pod["status"]["phase"] == "Running", f"pod {name} is bound and does not start")
             elif not pod["spec"].get("nodeName"):
                 self.hold(
@@ -167,5 +176,7 @@ class Promises:
         )
 
     def _our_jobs(self):
-        ours = f'"gresgate":"{self._world.settings.installation}"'
-        return [job for job in self._world.slurm.jobs.values() if not job.over and ours in job.comment]
+        return [job for job in self._world.slurm.jobs.values() if not job.over and self.is_ours(job)]
+
+    def is_ours(self, job):
+        return f'"gresgate":"{self._world.settings.installation}"' in job.comment

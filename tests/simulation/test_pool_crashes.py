@@ -8,11 +8,11 @@ from gresgate.kube import paths
 from gresgate.lab.install import gpu_pool
 from gresgate.lab.user import container, tpu_pod
 from tests.simulation.clock import run_in_virtual_time
+from tests.simulation.storm import H100
 from tests.simulation.world import World
 
 JOBSETS = paths.namespaced("jobset.x-k8s.io/v1alpha2", "team", "jobsets")
 JOBS = paths.namespaced("batch/v1", "team", "jobs")
-H100 = {"type": "a3-highgpu-1g", "accelerator": "nvidia-h100-80gb", "gpus": 1}
 
 
 def provisioning(name, machines, mig="None"):

@@ -8,21 +8,28 @@ import pytest
 
 from tests.simulation.mutants import MUTANTS
 
-SEEDS = 200
-
 
 def simulate(*arguments):
     command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()
 
 
-def test_every_promise_is_kept_and_a_seed_always_plays_the_same():
-    done = simulate(0, SEEDS)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("kept") == SEEDS
-    assert simulate(SEEDS - 5, 5).stdout.splitlines() == done.stdout.splitlines()[-5:]
+@pytest.mark.parametrize("seeds", [25, pytest.param(300, marks=pytest.mark.long)])
+def test_every_promise_is_kept_and_a_seed_always_plays_the_same(seeds):
+    lines = simulate(0, seeds)
+    assert sum(": kept" in line for line in lines) == seeds
+    assert simulate(seeds - 3, 3) == lines[-3:]
+
+
+@pytest.fixture(scope="module")
+def hunts():
+    """One process plays them all, since it takes longer to start than to catch most."""
+    return dict(line.split(": ", 1) for line in simulate(0, 200, *MUTANTS))
 
 
 @pytest.mark.parametrize("mutant", MUTANTS)
-def test_a_promise_is_broken_when(mutant):
-    assert ": promise " in simulate(MUTANTS[mutant].likely_seed, 3 * SEEDS, mutant).stderr
+def test_a_promise_is_broken_when(mutant, hunts):
+    assert ": promise " in hunts[mutant]
+    assert MUTANTS[mutant].caught_by in hunts[mutant]

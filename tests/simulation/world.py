@@ -27,7 +27,8 @@ from tests.simulation.clock import now
 from tests.simulation.machines import Machine
 from tests.simulation.network import Weather
 from tests.simulation.promises import Promises
-from tests.simulation.replicas import Replica, Scheduler
+from tests.simulation.replicas import Replica
+from tests.simulation.scheduler import Scheduler
 
 SLURM = {
     "url": "http://slurm",
@@ -39,7 +40,6 @@ SLURM = {
 POOLS = {
     "pollSeconds": 4,
     "deleteAfterSeconds": 10,
-    "idleSeconds": 70,
     "recheckSeconds": 5,
     "retrySeconds": 2,
     "sweepSeconds": 20,
@@ -48,11 +48,12 @@ PROFILES = ["1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb"]
 
 
 class World:
-    def __init__(self, seed, folder, slurm_nodes=()):
+    def __init__(self, seed, folder, slurm_nodes=(), idle_seconds=70):
         self.rng, self.folder, self.api = random.Random(seed), folder, Api()
         self.weather = Weather(self.rng)
-        mig = {"profiles": PROFILES, "reserveAfterSeconds": 20}
-        self.settings = Settings(installation="sim", mig=mig, slurm=SLURM if slurm_nodes else None, pools=POOLS)
+        mig = {"profiles": PROFILES, "reserveAfterSeconds": 20, "unschedulableSeconds": 10}
+        pools = POOLS | {"idleSeconds": idle_seconds}
+        self.settings = Settings(installation="sim", mig=mig, slurm=SLURM if slurm_nodes else None, pools=pools)
         self.slurm, self.cloud = SimCluster(slurm_nodes, now), GkeState(self)
         self.cloud.behave(seconds=6)
         self.machines, self.replicas, self.outages, self.told_to_finish = {}, [], set(), set()
@@ -136,18 +137,13 @@ class World:
             self._changed[pod["metadata"]["uid"]].clear()
             await self._changed[pod["metadata"]["uid"]].wait()
 
-    @property
-    def writes(self):
-        clients = [client for replica in self.replicas for client in replica.clients]
-        return sum(client.writes for client in (*clients, *(machine.client for machine in self.machines.values())))
-
     def _on_change(self, plural, old, new, _actor):
+        self.weather.written_at = asyncio.get_running_loop().time()
         if plural == "pods":
             self._changed[(new or old)["metadata"]["uid"]].set()
             if new and new["spec"].get("nodeName") in self.machines:
                 self.machines[new["spec"]["nodeName"]].notice(new)
-            elif new and new["spec"]["schedulerName"] == names.SCHEDULER:
-                self._scheduler.notice(new)
+        self._scheduler.on_change(plural, old, new)
 
     async def _tick(self):
         while True:
