@@ -16,6 +16,9 @@ from gresgate.runtime.work import Work
 
 # A kubelet that failed to prepare a ResourceClaim waits a minute or more to try again, unless the pod changes.
 _NUDGE_PAUSES = (1, 2, 4, 8, 16, 32)
+# An agent that ends between preparing a claim and answering leaves its kubelet waiting too. That is rare, and looks
+# like any slow start, so such a pod is touched less soon.
+_LEAST_PAUSE_ONCE_PREPARED = 8
 
 
 @dataclass
@@ -59,8 +62,10 @@ class SliceUsers:
             self._recorded[pod_uid] = fault.message
         if not fault:
             self._recorded.pop(pod_uid, None)
-        if pod and record and not fault and _is_carved_but_unused(pod, record):
-            return await self._nudge(pod, record.status.boot_id)
+        if pod and record and not fault:
+            prepared = [piece.prepared for piece in record.status.slices if piece.pod_uid == pod_uid]
+            if len(prepared) == len(pod.demand.slices) and (pod.pending or not any(prepared)):
+                return await self._nudge(pod, record.status.boot_id, _LEAST_PAUSE_ONCE_PREPARED * any(prepared))
         self._nudging.pop(pod_uid, None)
         return None
 
@@ -68,19 +73,14 @@ class SliceUsers:
         node, record = self._cluster.snapshot.nodes.get(name), self._cluster.snapshot.gpu_nodes.get(name)
         return record if node and record and record.status.boot_id == node.boot_id else None
 
-    async def _nudge(self, pod: Pod, boot_id: str) -> float | None:
+    async def _nudge(self, pod: Pod, boot_id: str, least_pause: float) -> float | None:
         now, nudging = self._cluster.snapshot.now(), self._nudging.get(pod.key)
         if nudging is None or nudging.boot_id != boot_id:
             nudging = self._nudging[pod.key] = _Nudging(boot_id, now)
         if nudging.count == len(_NUDGE_PAUSES):
             return None
-        if (wait := nudging.last + _NUDGE_PAUSES[nudging.count] - now) > 0:
+        if (wait := nudging.last + max(_NUDGE_PAUSES[nudging.count], least_pause) - now) > 0:
             return wait
         await self._cluster.pods.touch(pod)
         nudging.last, nudging.count = now, nudging.count + 1
         return 0
-
-
-def _is_carved_but_unused(pod: Pod, record: GpuNode) -> bool:
-    unused = [piece for piece in record.status.slices if piece.pod_uid == pod.key and not piece.prepared]
-    return len(unused) == len(pod.demand.slices)
