@@ -68,11 +68,11 @@ def test_a_pod_that_was_still_starting_resumes_and_one_that_died_is_dropped(lab,
     wait_for(lambda: [piece["profile"] for piece in lab.gpus(NODE)] == ["1g.10gb"], "the dead pod's slice to go")
 
 
-def test_a_pod_that_stays_pending_on_a_prepared_slice_is_touched_in_case_its_kubelet_missed_the_answer(lab, mig):
+def test_a_pod_with_a_prepared_slice_and_no_sandbox_is_touched_in_case_its_kubelet_missed_the_answer(lab, mig):
     def touch():
         return mig.pod("slow")["metadata"].get("annotations", {}).get(names.TOUCHED)
 
-    mig.create("slow", SMALL, annotations={"lab.gresgate.io/stuck-in-init": "true"}, **HERE)
+    mig.create("slow", SMALL, annotations={"lab.gresgate.io/no-sandbox": "true"}, **HERE)
     wait_for(lambda: any(s.get("prepared") for s in gpu_node(lab, NODE)["status"].get("slices", ())), "the hand-over")
     for _ in range(2):  # the first may have been on its way
         mig.until("slow", "be touched", lambda last=touch(): touch() != last)  # noqa: B008

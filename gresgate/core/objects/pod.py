@@ -80,7 +80,7 @@ class Pod(Record, frozen=True):
     rules: NodeRules = NodeRules()
     claim: str = ""  # the name of its ResourceClaim, which only a pod with carved slices has
     node: str = ""
-    pending: bool = False
+    awaits_sandbox: bool = False  # which its kubelet makes once it has prepared the ResourceClaims
     finished: bool = False
     gates: tuple[str, ...] = ()
     grace: int = 30
@@ -128,7 +128,7 @@ class Pod(Record, frozen=True):
             rules=_shared(spec.node_rules),
             claim=spec.claim,
             node=spec.node_name,
-            pending=status.phase == "Pending",
+            awaits_sandbox=status.condition("PodReadyToStartContainers", "False") is not None,
             finished=status.phase in ("Succeeded", "Failed"),
             gates=_shared(tuple(gate.name for gate in spec.scheduling_gates)),
             grace=spec.termination_grace_period_seconds if grace is None else grace,

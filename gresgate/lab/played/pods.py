@@ -49,7 +49,7 @@ class PlayedPod(NamedTuple):
 
     @property
     def gets_ready(self) -> bool:
-        return not any(map(self.flag, ("stuck-in-init", "crash-loop", "never-ready")))
+        return not any(map(self.flag, ("no-sandbox", "stuck-in-init", "crash-loop", "never-ready")))
 
     @property
     def restarts(self) -> int:
@@ -70,7 +70,8 @@ class PlayedPod(NamedTuple):
             message = "Pod was rejected: Predicate NodeAffinity failed"
             return {"phase": "Failed", "reason": "NodeAffinity", "message": message}
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        in_init, crashing = self.flag("stuck-in-init"), self.flag("crash-loop")
+        has_sandbox = stage == "running" and not self.flag("no-sandbox")
+        in_init, crashing = self.flag("no-sandbox") or self.flag("stuck-in-init"), self.flag("crash-loop")
         ready = stage == "running" and self.gets_ready
         states: dict[Stage, Json] = {
             "waiting": {"waiting": {"reason": "ContainerCreating"}},
@@ -95,7 +96,12 @@ class PlayedPod(NamedTuple):
             }
             for c in self.manifest["spec"]["containers"]
         ]
-        holds = {"Initialized": not in_init, "ContainersReady": ready, "Ready": ready}
+        holds = {
+            "PodReadyToStartContainers": has_sandbox,
+            "Initialized": not in_init,
+            "ContainersReady": ready,
+            "Ready": ready,
+        }
         return {
             "phase": phases.get(stage, stage.title()),
             "startTime": self.manifest["status"].get("startTime", now),

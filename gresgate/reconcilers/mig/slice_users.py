@@ -17,7 +17,7 @@ from gresgate.runtime.work import Work
 # A kubelet that failed to prepare a ResourceClaim waits a minute or more to try again, unless the pod changes.
 _NUDGE_PAUSES = (1, 2, 4, 8, 16, 32)
 # An agent that ends between preparing a claim and answering leaves its kubelet waiting too. That is rare, and looks
-# like any slow start, so such a pod is touched less soon.
+# like a slow sandbox, so such a pod is touched less soon.
 _LEAST_PAUSE_ONCE_PREPARED = 8
 
 
@@ -64,7 +64,7 @@ class SliceUsers:
             self._recorded.pop(pod_uid, None)
         if pod and record and not fault:
             prepared = [piece.prepared for piece in record.status.slices if piece.pod_uid == pod_uid]
-            if len(prepared) == len(pod.demand.slices) and (pod.pending or not any(prepared)):
+            if len(prepared) == len(pod.demand.slices) and (pod.awaits_sandbox or not any(prepared)):
                 return await self._nudge(pod, record.status.boot_id, _LEAST_PAUSE_ONCE_PREPARED * any(prepared))
         self._nudging.pop(pod_uid, None)
         return None
