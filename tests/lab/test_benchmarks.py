@@ -9,6 +9,8 @@ import pytest
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from tests.support.tiers import require
 
+pytestmark = pytest.mark.long
+
 
 def bench(*words):
     command = [sys.executable, "-m", "gresgate", "bench", *words, "-o", "json"]

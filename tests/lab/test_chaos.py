@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import httpx
+import pytest
 
 from gresgate.cluster.cache import Cache
 from gresgate.core.mig.gpu_node import GpuNode
@@ -16,6 +17,8 @@ from gresgate.lab.api import ApiError
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from tests.support.labs import slices_seen
+
+pytestmark = pytest.mark.long
 
 SHAPE = Shape(mig_nodes=3, slurm_nodes=2, slurm_mig_nodes=1, gpus=4, slurm="real", replicas=2)
 PODS, BATCH = 300, 25

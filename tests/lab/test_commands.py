@@ -7,8 +7,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from gresgate.lab.processes import wait_for
+
+pytestmark = pytest.mark.long
 
 GRESGATE = [sys.executable, "-m", "gresgate"]
 

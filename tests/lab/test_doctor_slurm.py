@@ -28,6 +28,8 @@ from gresgate.slurm.transport import Transport
 from tests.support.slurm_manual import example
 from tests.support.tiers import require
 
+pytestmark = pytest.mark.long
+
 NODES = [
     Node.of(msgspec.convert({"metadata": {"name": name, "uid": name, "resourceVersion": "1"}}, NodeManifest))
     for name in ("hpc-0", "hpc-mig-0")
@@ -268,7 +270,6 @@ async def test_a_trial_that_is_never_cancelled_is_held_has_a_deadline_and_is_not
     )
 
 
-@pytest.mark.long
 async def test_slurm_itself_ends_a_trial_that_is_never_cancelled(plain, monkeypatch):
     monkeypatch.setattr(trial, "DEADLINE_SECONDS", 5)
     jobs = [await interrupted_trial(plain, minutes) for minutes in (0, 240, UNLIMITED)]

@@ -1,9 +1,13 @@
 """Slurm's newest release, with nodes that run no slurmd."""
 
+import pytest
+
 from gresgate.core import names
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, on, patch_node
+
+pytestmark = pytest.mark.long
 
 SHAPE = Shape(
     mig_nodes=2, slurm="real", slurm_suite="forky", slurm_external=True, values={"slurm": {"registerNodes": True}}

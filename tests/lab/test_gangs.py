@@ -9,6 +9,8 @@ from gresgate.lab.processes import wait_for
 from gresgate.lab.user import container
 from tests.support.labs import is_untouched, let_slurm_be_polled, on, slices_seen
 
+pytestmark = pytest.mark.long
+
 SHAPE = Shape(mig_nodes=0, slurm_nodes=3, slurm_mig_nodes=2, slurm="real", values={"slurm": {"bindSeconds": 4}})
 GPU = {"gpu": 1}
 TEMPLATE = {"spec": {"containers": [container(GPU)], "restartPolicy": "Never"}}

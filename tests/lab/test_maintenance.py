@@ -13,6 +13,8 @@ from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container, tpu_pod
 from tests.support.labs import gresgate, is_untouched, let_slurm_be_polled, patch_node
 
+pytestmark = pytest.mark.long
+
 SHAPE = Shape(slurm_nodes=2, cloud=True, values={"slurm": {"taintNodes": True}, "pools": {"deleteAfterSeconds": 0.5}})
 
 

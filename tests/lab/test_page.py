@@ -15,6 +15,8 @@ from gresgate.lab.plan import Shape
 from tests.support.labs import running_lab
 from tests.support.tiers import require
 
+pytestmark = pytest.mark.long
+
 SHAPE = Shape()
 MARKUP = '<img src=x onerror="document.title=1">'
 

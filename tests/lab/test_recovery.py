@@ -9,6 +9,8 @@ from gresgate.lab.plan import POOL_LABEL, Shape
 from gresgate.lab.processes import wait_for
 from tests.support.labs import gpu_node, is_untouched, on, patch_node, slices_seen
 
+pytestmark = pytest.mark.long
+
 SHAPE = Shape(mig_nodes=2, slurm_nodes=0, gpus=2)
 NODE = "mig-0"
 HERE, SMALL, WHOLE = on(NODE), {"1g.10gb": 1}, {"7g.80gb": 1}

@@ -6,6 +6,7 @@ import time
 from base64 import b64decode, b64encode
 from datetime import UTC, datetime
 
+import pytest
 from cryptography import x509
 
 from gresgate.certs.issuing import new_authority, new_leaf, pem
@@ -14,6 +15,8 @@ from gresgate.lab.api import pods_path
 from gresgate.lab.plan import NAMESPACE, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import container
+
+pytestmark = pytest.mark.long
 
 ROTATION = {"authoritySeconds": 15, "certificateSeconds": 12, "overlapSeconds": 3}
 SHAPE = Shape(replicas=2, values={"webhook": {"rotation": ROTATION}})

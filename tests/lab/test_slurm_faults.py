@@ -9,6 +9,8 @@ from gresgate.lab.plan import TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
 from tests.support.labs import NEVER_READY, is_untouched, let_slurm_be_polled, namespace, on
 
+pytestmark = pytest.mark.long
+
 SLURM = {
     "pollSeconds": 0.1,
     "timeoutSeconds": 2,

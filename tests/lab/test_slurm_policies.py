@@ -16,6 +16,8 @@ from gresgate.slurm.rest import RestSlurm
 from tests.support.labs import is_untouched, let_slurm_be_polled, namespace, patch_node
 from tests.support.slurm import placeholder_sleeps
 
+pytestmark = pytest.mark.long
+
 TENANTS = {
     "misspelt": {"user": "no-such-user"},
     "leaving": {"user": "sys"},
