@@ -20,6 +20,7 @@ from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.lab import install, startup
+from gresgate.lab.api import pods_path
 from gresgate.lab.errors import LabError
 from gresgate.lab.plan import NAMESPACE, Shape
 from gresgate.lab.processes import output_of, wait_for
@@ -97,6 +98,7 @@ def served_from(lab):
 def upgrade(lab):
     """Follows the manual, and then replaces the programs as the Deployment and the DaemonSet would."""
     deploy(lab.plan, lab.api, CHART, example(REPOSITORY / "docs/operations.md", "sh", "helm upgrade"))
+    wait_for(lambda: not admits_jobless_pods(lab), "the new policy to refuse what the old replica lets through")
     for name in ("scheduler-0", "gresgate-0"):
         lab.processes.stop(name, signal.SIGTERM)
     install.start_replica(lab.plan, lab.processes, lab.api, 0)
@@ -104,6 +106,12 @@ def upgrade(lab):
         lab.order(record["metadata"]["name"], "stop_agent")
         lab.order(record["metadata"]["name"], "start_agent")
     lab.wait_for_replicas()
+    wait_for(lambda: admits_jobless_pods(lab), "the API server to call the new webhook")
+
+
+def admits_jobless_pods(lab):
+    pod = {"metadata": {"name": "probe"}, "spec": {"containers": [container(GPU)]}}
+    return lab.api.http.post(pods_path("default"), json=pod, params={"dryRun": "All"}).is_success
 
 
 def provisioning(lab, name, mig):
