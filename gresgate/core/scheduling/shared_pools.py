@@ -43,7 +43,8 @@ def plan_shared_nodes(
     ]
     coming = [claim for claim in claims if _is_on_its_way(claim, cluster)]
     pods = [(like, like.version, len(pods), context) for like, pods, context in curable]
-    inputs = pods, pools, dict(cluster.pool_claims), coming, machines.learned
+    admitted_to = _claims_with_admitted_pods(claims, cluster)
+    inputs = pods, pools, dict(cluster.pool_claims), coming, admitted_to, machines.learned
     if inputs == last.inputs:
         return last
     sizing = _Sizing(cluster, machines, policy, pools)
@@ -55,7 +56,7 @@ def plan_shared_nodes(
                 turns.served()
     requests = [NodeRequest(name, spec) for name, spec in sizing.new.items()]
     requests += (request for claim in claims for request in _following_its_gpu_pool(claim, cluster))
-    return SharedNodes(inputs, requests, frozenset(sizing.awaited), sizing.verdicts)
+    return SharedNodes(inputs, requests, admitted_to | sizing.awaited, sizing.verdicts)
 
 
 class _Sizing:
@@ -155,6 +156,12 @@ def _why_unsuitable(search: Search, template: str) -> str:
     """Says why the template does not take the pod. While its geometry is unknown, it takes all that might fit."""
     obstacle = search.obstacle(template)
     return obstacle.why if obstacle and obstacle.rule is not has_a_usable_gpu else ""
+
+
+def _claims_with_admitted_pods(claims: Sequence[NodePoolClaim], cluster: Inventory) -> frozenset[str]:
+    """Returns those on whose nodes a pod is assumed. If such a node went as idle, the pod would ask for another."""
+    nodes = {placement.node for placement in cluster.assumed.values()}
+    return frozenset(claim.key for claim in claims if not nodes.isdisjoint(cluster.nodes_of_pool.get(claim.key, ())))
 
 
 def _is_on_its_way(claim: NodePoolClaim, cluster: Inventory) -> bool:

@@ -10,6 +10,7 @@ from gresgate.core.scheduling.search import Search
 
 _CATCH_UP_SECONDS = 5  # kube-scheduler's caches may lag ours, and it tries again within this
 _REMEMBERED_SECONDS = 600  # twice the longest that kube-scheduler leaves a pod untried
+_LONGEST_REMEMBERED_SECONDS = 6 * 3600
 
 
 def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: Policy, now: float) -> None:
@@ -46,8 +47,17 @@ def _refuses_the_grant(pod: Pod, cluster: Inventory) -> bool:
     return is_about_this_grant and saw_every_node(message) and not may_be_preempting
 
 
+def _seconds_remembered(pod: Pod, now: float) -> float:
+    """Backs off with the pod's age, since a node may be bought for it each time that a refusal is forgotten.
+
+    No node is bought for a pod with a job, and without a new job it cannot show that the cause has gone.
+    """
+    age = 0 if pod.needs_job else now - pod.created
+    return min(max(age, _REMEMBERED_SECONDS), _LONGEST_REMEMBERED_SECONDS)
+
+
 def _learn(pod: Pod, node: str, cluster: Inventory, known: Refusal | None, now: float) -> Refusal:
-    message, expires = pod.unschedulable, now + _REMEMBERED_SECONDS
+    message, expires = pod.unschedulable, now + _seconds_remembered(pod, now)
     pods = frozenset([pod.key, *(known.pods if known else ())])
     if not nodes_passed(message) or (known and known.nodes is None):
         return Refusal(pods, None, message, expires)
