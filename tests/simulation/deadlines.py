@@ -22,7 +22,7 @@ _PLACES = {"1g.10gb": (1, range(7)), "2g.20gb": (2, (0, 2, 4)), "3g.40gb": (4, (
 
 
 class Room:
-    """What could run now. Only bound pods and strangers' jobs take room: whatever is held for a waiting pod is free."""
+    """What could run now. Bound pods, their jobs and others' jobs take room. What is held for a waiting pod is free."""
 
     def __init__(self, world, pods):
         self._world, self._pods = world, pods
@@ -53,14 +53,16 @@ class Room:
         if is_slurms != (namespace == "hpc") or (is_bought and namespace != BUYER):
             return False
         neighbours = [other for other in self._bound if node_of(other) == name]
-        if why_refused(pod, node, neighbours) or (is_slurms and not self._slurm_has_room(name, neighbours)):
+        if why_refused(pod, node, neighbours) or (is_slurms and not self._slurm_has_room(name)):
             return False
         return not profile_of(pod) or self._has_slots(name, profile_of(pod), neighbours)
 
-    def _slurm_has_room(self, name, neighbours):
+    def _slurm_has_room(self, name):
         slurm = self._world.slurm
-        others = [job for job in slurm.holders()[name] if job.over or not self._world.promises.is_ours(job)]
-        return len(others) + len(neighbours) < slurm.nodes[name].gres.units
+        in_use = {pod["metadata"]["labels"].get(names.JOB) for pod in self._bound}  # a gang's job keeps all its nodes
+        is_ours = self._world.promises.is_ours
+        jobs = [job for job in slurm.holders()[name] if job.over or not is_ours(job) or str(job.id) in in_use]
+        return len(jobs) < slurm.nodes[name].gres.units
 
     def _has_slots(self, name, profile, neighbours):
         if not self._world.machines[name].is_carved:
@@ -78,7 +80,7 @@ class EmptyRoom(Room):
     def __init__(self, world, pods):
         super().__init__(world, [pod for pod in pods if not node_of(pod)])
 
-    def _slurm_has_room(self, name, neighbours):
+    def _slurm_has_room(self, name):
         return True
 
 

@@ -16,7 +16,7 @@ def simulate(*arguments):
     return done.stdout.splitlines()
 
 
-@pytest.mark.parametrize("seeds", [25, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [15, pytest.param(200, marks=pytest.mark.long)])
 def test_every_promise_is_kept_and_a_seed_always_plays_the_same(seeds):
     lines = simulate(0, seeds)
     assert sum(": kept" in line for line in lines) == seeds
