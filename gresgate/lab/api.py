@@ -66,7 +66,7 @@ class Api:
         return str(self.create(path, {"spec": {"expirationSeconds": _TOKEN_SECONDS, **bound}})["status"]["token"])
 
     def write_kubeconfig(self, path: Path, token: str) -> Path:
-        """For the same cluster, as someone else."""
+        """Writes a kubeconfig for the same cluster, as someone else."""
         write_private(path, json.dumps(self._config | {"users": [{"name": "lab", "user": {"token": token}}]}))
         return path
 

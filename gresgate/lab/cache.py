@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Root's home is closed to the accounts that Slurm runs as."""
+    """Returns the cache's folder. Root's is not in its home, which is closed to the accounts that Slurm runs as."""
     if chosen := os.environ.get("GRESGATE_CACHE"):
         return Path(chosen).absolute()
     if os.geteuid() == 0:

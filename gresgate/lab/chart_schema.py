@@ -110,7 +110,7 @@ def _section(keys: dict[str, Schema], *rules: tuple[Schema, str]) -> Schema:
 
 
 def _not_null(key: str) -> tuple[Schema, str]:
-    """helm drops a key of values.yaml that a user leaves blank."""
+    """Requires the key, for helm drops a key of values.yaml that a user leaves blank."""
     return {"required": [key]}, f"changed: {key} is blank or null; give it a value, or remove the line"
 
 

@@ -30,7 +30,7 @@ _USERS = {
 
 
 def start_api_server(plan: Plan, processes: Processes) -> None:
-    """Returns before it is ready."""
+    """Starts the API server, and returns before it is ready."""
     folder = plan.home / "control-plane"
     folder.mkdir(0o700)
     _write_credentials(plan)

@@ -163,7 +163,7 @@ class _Tour:
         self._console.print(Text.assemble((f"  {time.monotonic() - self._began:5.2f} s  ", "dim"), what))
 
     def _draw(self) -> None:
-        """The hardware's own slices, named from the ledger."""
+        """Draws the hardware's own slices, named from the ledger."""
         allocations = self._lab.api.get(paths.named(paths.GPU_NODES, "mig-0"))["spec"].get("allocations", ())
         owners = {allocation["start"]: allocation["pod"]["name"] for allocation in allocations}
         slices = {piece["start"]: piece for piece in self._lab.gpus("mig-0")}

@@ -43,7 +43,7 @@ class Lab:
         return RealSlurm(self.plan, self.processes)
 
     def down(self) -> None:
-        """Keeps the logs."""
+        """Ends everything, and keeps the logs."""
         self.processes.stop("restarter")
         if self.plan.shape.site:
             power_off(self.plan, self.processes)
@@ -92,7 +92,7 @@ class Lab:
         self.order(node, "break_gpu", gpu=index)
 
     def fail_node(self, node: str) -> None:
-        """The node falls silent, and it is for Kubernetes to notice."""
+        """Makes the node fall silent, and leaves it to Kubernetes to notice."""
         self.order(self._node(node), "crash", noticed=False)
 
     def repair(self, node: str) -> None:
@@ -137,7 +137,7 @@ class Lab:
         return self._gresgate.ask(number, path)
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the first replica's matching samples."""
+        """Returns the sum of the first replica's matching samples."""
         if (reply := self.ask_replica(0, "/metrics")) is None:
             raise LabError(f"gresgate does not answer; see {self.processes.logs}")
         samples = (sample for family in text_string_to_metric_families(reply.text) for sample in family.samples)

@@ -96,7 +96,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def tunnel_socket(self) -> Path:
-        """Through which the API server reaches a site's pods."""
+        """The socket through which the API server reaches a site's pods."""
         return self.runtime / "private/tunnel.sock"
 
     @property

@@ -10,7 +10,7 @@ _RANGE = range(10000, 32000)
 
 
 def allot_ports(names: Sequence[str]) -> dict[str, int]:
-    """They are consecutive, in the order of the names."""
+    """Finds a free port for each name. They are consecutive, in the order of the names."""
     for first in random.sample(_RANGE[: -len(names)], 100):
         ports = {name: first + offset for offset, name in enumerate(names)}
         if all(map(_is_free, ports.values())):

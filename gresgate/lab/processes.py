@@ -54,14 +54,14 @@ class Processes:
                 self._spawn(name, self._program(name))
 
     def restart_if_exited(self, name: str) -> bool:
-        """Leaves alone a program that runs, or that `stop` ended."""
+        """Starts a program again, unless it runs or `stop` ended it."""
         with self._locked():
             if exited := not self._program(name).stopped and not self.find(name):
                 self._spawn(name, self._program(name))
         return exited
 
     def stop(self, name: str, how: signal.Signals = signal.SIGKILL, with_descendants: bool = False) -> None:
-        """`with_descendants` also waits for the processes beneath it, which must end with it."""
+        """Ends a program. `with_descendants` also waits for the processes beneath it, which must end with it."""
         with self._locked(), suppress(FileNotFoundError):
             self._record(name, msgspec.structs.replace(self._program(name), stopped=True))
         if process := self.find(name):
@@ -83,11 +83,11 @@ class Processes:
         return None
 
     def names(self) -> list[str]:
-        """The last to be started comes first."""
+        """Lists the programs. The last to be started comes first."""
         return sorted((path.stem for path in self._records.glob("*.json")), key=lambda n: -self._program(n).started)
 
     def wait_for(self, name: str, ready: Callable[[], object], seconds: float = 90) -> None:
-        """Fails at once, with the end of its log, if the program has died."""
+        """Waits until the program is ready. Fails at once, with the end of its log, if it has died."""
         with suppress(LabError):
             wait_for(lambda: not self.find(name) or ready(), name, seconds)
             if self.find(name):
@@ -119,7 +119,7 @@ class Processes:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Against the restarter, which is another process."""
+        """Locks the records against the restarter, which is another process."""
         self._records.mkdir(exist_ok=True)
         with (self._records / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -130,7 +130,7 @@ class Processes:
 
 
 def _start_ticks(pid: int) -> int:
-    """Counted from boot, so that setting the clock does not change it."""
+    """Returns when the process started, counted from boot, so that setting the clock does not change it."""
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
 
 

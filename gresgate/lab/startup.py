@@ -60,7 +60,10 @@ def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) 
 
 @contextmanager
 def temporary(shape: Shape) -> Iterator[Lab]:
-    """For a benchmark, which a restart would falsify. If anything fails, its folder is kept for the logs."""
+    """Runs a lab for a benchmark, without the restarts that would falsify it.
+
+    If anything fails, its folder is kept for the logs.
+    """
     home = Path(tempfile.mkdtemp(prefix="gresgate-lab-"))
     lab = up(home, shape)
     try:
@@ -127,7 +130,7 @@ def lay_out(home: Path, shape: Shape) -> Plan:
 
 
 def _claim_folder(home: Path) -> Path:
-    """A lab overwrites and removes files, so it takes only a folder that is empty or was a lab's before."""
+    """Takes a folder that is empty or was a lab's before, and no other, for a lab overwrites and removes files."""
     home = home.absolute()
     if (home / "lab.json").exists():
         if any(map((old := Lab.at(home)).processes.find, old.processes.names())):

@@ -25,7 +25,7 @@ def tool(name: str) -> Path:
 
 
 def container_runtime() -> Path:
-    """Debian's root, with containerd, runc and the network plugins in `programs`."""
+    """Returns debian's root, with containerd, runc and the network plugins in `programs`."""
 
     def fill(root: Path) -> None:
         debian.unpack("trixie", ("containerd", "runc", "containernetworking-plugins", "busybox-static"), root)

@@ -14,7 +14,10 @@ _T = TypeVar("_T")
 
 
 def container(limits: Mapping[str, object], name: str = "main") -> Json:
-    """A key that has the form of a MIG profile stands for its resource name, and `gpu` for a whole GPU."""
+    """Builds a container.
+
+    A key that has the form of a MIG profile stands for its resource name, and `gpu` for a whole GPU.
+    """
     spelt = {names.MIG_PREFIX + key if key[0].isdigit() else key: amount for key, amount in limits.items()}
     spelt = {"nvidia.com/gpu" if key == "gpu" else key: amount for key, amount in spelt.items()}
     return {"name": name, "image": "workload", "resources": {"limits": spelt}}
@@ -63,7 +66,7 @@ class User:
         self.api.delete(pod_path(self.namespace, name), **query)
 
     def pod(self, name: str) -> Json:
-        """Empty once the pod has gone."""
+        """Reads the pod, which is empty once it has gone."""
         return self.api.find(pod_path(self.namespace, name)) or {}
 
     def pods(self) -> list[Json]:
@@ -80,7 +83,7 @@ class User:
         return next((condition for condition in conditions if condition["type"] == kind), {})
 
     def events(self, name: str) -> dict[str, str]:
-        """The latest message of each reason."""
+        """Returns the latest message of each reason."""
         events = self.api.items(
             paths.namespaced("v1", self.namespace, "events"), fieldSelector=f"involvedObject.name={name}"
         )

@@ -82,7 +82,7 @@ def _merge_any(blocks: list[_Block], lines_through: Callable[[_Block], list[_Blo
 
 
 def _lines_through(block: _Block) -> list[_Block]:
-    """The block with each axis blanked in turn. Two blocks can be merged if they share one of these."""
+    """Returns the block with each axis blanked in turn. Two blocks can be merged if they share one of these."""
     return [(*block[:axis], 0, *block[axis + 1 :]) for axis in range(len(block))]
 
 

@@ -41,7 +41,7 @@ class GkeServer:
         return self._state.creations
 
     async def behave(self, outage: str = "", **how: Any) -> None:
-        """An outage is one of: unavailable, dropped, garbage."""
+        """Sets how the cloud behaves. An outage is one of: unavailable, dropped, garbage."""
         self._outage = outage
         self._state.behave(**how)
 

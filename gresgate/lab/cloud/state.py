@@ -50,7 +50,10 @@ class GkeState:
         quota: float = math.inf,
         operations_at_once: int = 4,
     ) -> None:
-        """`held` keeps operations from ending. `without_devices` is how many of the next pools get such nodes."""
+        """Sets how operations go.
+
+        `held` keeps operations from ending. `without_devices` is how many of the next pools get such nodes.
+        """
         self._seconds, self._sold_out, self._leaves_debris = seconds, sold_out, leaves_debris
         self._without_devices, self._quota, self._at_once = without_devices, quota, operations_at_once
         (self._let_go.clear if held else self._let_go.set)()

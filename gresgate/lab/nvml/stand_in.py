@@ -61,7 +61,7 @@ class NvmlStandIn:
         self.library.fakeGpu(index, _MODES[mode], busy)
 
     def set_activation(self, index: int, how: Literal["works", "needs reset", "in use"]) -> None:
-        """How a switch to MIG goes. One that does not work is left pending."""
+        """Sets how a switch to MIG goes. One that does not work is left pending."""
         self.library.fakeActivation(index, _ACTIVATIONS[how])
 
     def set_count(self, count: int) -> None:

@@ -29,7 +29,7 @@ class EmulatedGpus:
         self.created = 0
 
     def reload_driver(self, renumber: bool) -> None:
-        """Every slice is lost. With `renumber`, their successors get other device numbers."""
+        """Loses every slice. With `renumber`, their successors get other device numbers."""
         with self._lock:
             self._boots += renumber
             for gpu in self.gpus:

@@ -33,7 +33,7 @@ def boot(root: Path) -> Host:
 
 
 def device_paths(host: Host, device_id: str) -> set[str] | None:
-    """The device nodes that a runtime would inject for this CDI device, or None if it would not find it."""
+    """Returns the device nodes that a runtime would inject for this CDI device, or None if it would not find it."""
     kind, _, name = device_id.partition("=")
     for path in host.cdi.glob("*.json"):
         try:

@@ -107,7 +107,7 @@ class Kubelet:
         return None
 
     async def _until_exited(self, pod: PlayedPod, slices: dict[str, str]) -> Stage | None:
-        """None if the pod is deleted first."""
+        """Waits for the pod's containers to exit. Returns None if the pod is deleted first."""
         clock = asyncio.get_running_loop().time
         reported = await self._report(pod, "running", slices)
         end = clock() + pod.seconds("run-seconds")
@@ -172,7 +172,7 @@ class Kubelet:
     async def _report(
         self, pod: PlayedPod, stage: Stage, slices: dict[str, str] | None = None, restarted: bool = False
     ) -> float:
-        """Returns the pod's version that holds the report."""
+        """Writes the pod's status, and returns the version that holds it."""
         restarts = (self._pods.get(pod.key) or pod).restarts + restarted
         patch = {"metadata": {"uid": pod.key}, "status": pod.status(stage, slices or {}, restarts)}
         written = await self._call_api(lambda: self._kube.patch(_path(pod) + "/status", patch, Json, Patch.STRATEGIC))

@@ -54,7 +54,7 @@ class Machine:
             await self._kube.send("DELETE", paths.named(paths.NODES, self._node.name))
 
     async def crash(self, noticed: bool = True) -> None:
-        """A short outage passes without the node's ever being NotReady."""
+        """Crashes the node. Unless it is `noticed`, the outage passes without the node's ever being NotReady."""
         await self._end("heartbeat", "kubelet", "agent")
         self._hardware.reload_driver(renumber=True)
         self._host = host.boot(self._root)

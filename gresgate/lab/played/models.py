@@ -18,7 +18,7 @@ class Emulated(NamedTuple):
 
 
 def _eight_slots(name: str, one: int, two: int, four: int, eight: int, keeps_mig_mode: bool = False) -> Emulated:
-    """The sizes are the gigabytes of a slice of that many slots."""
+    """Describes a GPU with eight slots. The sizes are the gigabytes of a slice of that many slots."""
     profiles = (
         Profile(f"1g.{one}gb", 1, tuple(range(7)), 7),
         Profile(f"2g.{two}gb", 2, (0, 2, 4), 3),

@@ -39,7 +39,7 @@ class PlayedPod(NamedTuple):
 
     @property
     def grace(self) -> int | None:
-        """Set once the pod is being deleted."""
+        """Its grace period, which is set once the pod is being deleted."""
         grace: int | None = self.manifest["metadata"].get("deletionGracePeriodSeconds")
         return grace
 
@@ -65,7 +65,7 @@ class PlayedPod(NamedTuple):
             return default
 
     def status(self, stage: Stage, slices: dict[str, str], restarts: int) -> Json:
-        """A container's id names the slices that it sees."""
+        """Returns the status that a kubelet would give it. A container's id names the slices that it sees."""
         if stage == "rejected":
             message = "Pod was rejected: Predicate NodeAffinity failed"
             return {"phase": "Failed", "reason": "NodeAffinity", "message": message}

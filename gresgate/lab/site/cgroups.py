@@ -14,7 +14,10 @@ _NEEDED = {"cpu", "cpuacct", "cpuset", "devices", "freezer", "memory", "pids"}
 
 
 def own_cgroups() -> dict[str, Path]:
-    """This process's folder in each hierarchy, by its controllers. Empty unless the node can have all that it needs."""
+    """Returns this process's folder in each hierarchy, by its controllers.
+
+    Empty unless the node can have all that it needs.
+    """
     lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     own = {names: _ROOT / names / path.lstrip("/") for _, names, path in lines if _NEEDED & set(names.split(","))}
     writable = {name for names, folder in own.items() if os.access(folder, os.W_OK) for name in names.split(",")}
@@ -36,7 +39,7 @@ def enter(plan: Plan) -> list[str]:
 
 
 def remove(plan: Plan) -> None:
-    """Their processes must have ended."""
+    """Removes the node's cgroups. Their processes must have ended."""
     for top in _record(plan).read_text().splitlines() if _record(plan).exists() else ():
         for folder, _, _ in os.walk(top, topdown=False):
             Path(folder).rmdir()

@@ -15,7 +15,7 @@ from gresgate.lab.source import CHART, INSTALL_GUIDE
 
 
 def example(page: Path, language: str, holding: str) -> str:
-    """The first of a page's code blocks that holds this text."""
+    """Returns the first of a page's code blocks that holds this text."""
     for block in re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S):
         if holding in block:
             return str(block)
@@ -41,7 +41,7 @@ def as_administrator(plan: Plan, commands: str) -> str:
 
 
 def _local(plan: Plan) -> Json:
-    """What any site has to fill in for itself."""
+    """Returns what any site has to fill in for itself."""
     tenant = {"user": TENANT_USER, "partitions": ["k8s"]}
     return {
         "installation": "lab",
@@ -59,6 +59,6 @@ def _local(plan: Plan) -> Json:
 
 
 def _merged(values: Json, overrides: Json) -> Json:
-    """As helm merges two files."""
+    """Merges values as helm merges two files."""
     both = {key for key in overrides if isinstance(values.get(key), dict) and isinstance(overrides[key], dict)}
     return values | overrides | {key: _merged(values[key], overrides[key]) for key in both}

@@ -68,7 +68,7 @@ def save(archive: Path) -> None:
 
 
 def scheduler_image() -> Path:
-    """The lab's kube-scheduler, which needs no library but the loader."""
+    """Builds an image of the lab's kube-scheduler, which needs no library but the loader."""
 
     def lay_out(root: Path) -> None:
         loader = root / debian.patchelf("--print-interpreter", tool("kube-scheduler")).strip().lstrip("/")
@@ -80,7 +80,7 @@ def scheduler_image() -> Path:
 
 
 def busybox_image() -> Path:
-    """For workloads and for each pod's sandbox. Given no command, it waits to be ended."""
+    """Builds the image for workloads and for each pod's sandbox. Given no command, it waits to be ended."""
 
     def lay_out(root: Path) -> None:
         busybox = shutil.copy(container_runtime() / "usr/bin/busybox", root / "bin")
@@ -165,7 +165,7 @@ def _run_privately(program: str, *words: object) -> str:
 
 @contextmanager
 def _workshop() -> Iterator[Path]:
-    """A scratch folder, and the sole use of buildah's storage."""
+    """Provides a scratch folder, and the sole use of buildah's storage."""
     with exclusively("images"):
         _store().mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_store()) as scratch:

@@ -25,7 +25,7 @@ def why_no_real_node() -> str:
 
 
 def set_up(plan: Plan, processes: Processes, api: Api, archives: list[Path]) -> None:
-    """Returns when the node is Ready, with the images loaded."""
+    """Sets the node up, and returns when it is Ready, with the images loaded."""
 
     def is_ready() -> bool:
         conditions = (api.find(paths.named(paths.NODES, REAL_NODE)) or {}).get("status", {}).get("conditions", ())
@@ -52,7 +52,7 @@ class RealMachine:
         self._gpus = NvmlStandIn(self._root / "nvml")
 
     async def crash(self, noticed: bool = False) -> None:
-        """Whether it is noticed is up to Kubernetes."""
+        """Crashes the node. Whether that is noticed is up to Kubernetes."""
         await asyncio.to_thread(power_off, self._plan, self._processes)
         self._gpus.reboot()
 
@@ -76,7 +76,7 @@ class RealMachine:
         return [{key: piece[key] for key in ("gpu", "profile", "start", "size")} for piece in await self.instances()]
 
     async def instances(self) -> list[Json]:
-        """The slices, each with its GPU's UUID and its device files."""
+        """Returns the slices, each with its GPU's UUID and its device files."""
         with (nvml := Nvml(self._root / "proc")).opened():
             return [
                 {"gpu": card.index, "uuid": card.uuid, "profile": i.profile, "start": i.start, "size": i.size}

@@ -26,7 +26,7 @@ class Accounting:
         self._database = self._folder / "database"
 
     def configuration(self) -> str:
-        """Its lines of slurm.conf."""
+        """Returns its lines of slurm.conf."""
         return excerpt("accounting.conf") + (
             "AccountingStorageHost=127.0.0.1\n"
             f"AccountingStoragePort={self._plan.ports['slurmdbd']}\n"
@@ -44,7 +44,10 @@ class Accounting:
         self._processes.wait_for("slurmdbd", lambda: is_listening(port))
 
     def add_associations(self) -> None:
-        """Follows slurmctld's start, which is when slurmdbd learns of the cluster and of gres/mig."""
+        """Adds the tenants' associations.
+
+        It must follow slurmctld's start, which is when slurmdbd learns of the cluster and of gres/mig.
+        """
         shape = self._plan.shape
         gres = [gres_of(node, shape) for node in shape.slurm_members]
         # Above what the lab has, so that they bind only once someone lowers them.
@@ -64,7 +67,7 @@ class Accounting:
         return output_of("sh", "-euc", script, environment=environment)
 
     def _launch_database(self) -> Path:
-        """It has no port and no passwords. Its socket is in a folder that only SlurmUser can enter."""
+        """Starts MariaDB, with no port and no passwords. Its socket is in a folder that only SlurmUser can enter."""
         shared, socket = self._root / "usr/share/mariadb", self._database / "mariadb.sock"
         self._database.mkdir(0o700)
         shutil.chown(self._database, SLURM_USER)

@@ -43,7 +43,7 @@ class Operator:
         return "+".join(self.job(job_id)["job_state"])
 
     def live_jobs(self) -> list[int]:
-        """Those that hold resources or wait for them."""
+        """Lists the jobs that hold resources or wait for them."""
         live = {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"}
         return [int(job["job_id"]) for job in self._call("GET", "jobs/state/")["jobs"] if live & set(job["state"])]
 

@@ -44,7 +44,10 @@ def why_no_real_slurm() -> str:
 
 
 def slurm_root(suite: str, accounting: bool = False) -> Path:
-    """Holds `programs` and `plugins`. slurmdbd is fetched with a Slurm of its own, for their versions must agree."""
+    """Fetches Slurm, and returns the folder that holds `programs` and `plugins`.
+
+    slurmdbd is fetched with a Slurm of its own, for their versions must agree.
+    """
     packages = _PACKAGES + _ACCOUNTING_PACKAGES if accounting else _PACKAGES
     programs = _PROGRAMS + _ACCOUNTING_PROGRAMS if accounting else _PROGRAMS
 
@@ -72,7 +75,10 @@ def _make_runnable(root: Path, programs: Iterable[str]) -> None:
 
 
 def _link_nss_wrapper(root: Path) -> None:
-    """LD_PRELOAD would reach the host's programs too, whose libc may be too old for the library."""
+    """Links nss_wrapper into Slurm's programs.
+
+    LD_PRELOAD would reach the host's programs too, whose libc may be too old for the library.
+    """
     for program in (root / "programs").iterdir():
         if program.name != "mariadbd":
             patchelf("--add-needed", "libnss_wrapper.so", program)

@@ -79,7 +79,7 @@ class RealSlurm:
         self._wait_for_port(daemon)
 
     def stop(self, daemon: str) -> None:
-        """slurmctld is given time to save its state, which `start --wipe` is there to lose."""
+        """Stops a daemon. slurmctld is given time to save its state, which `start --wipe` is there to lose."""
         self._processes.stop(daemon, signal.SIGTERM if daemon == "slurmctld" else signal.SIGKILL)
 
     def _wait_for_port(self, daemon: str) -> None:
@@ -143,7 +143,10 @@ class RealSlurm:
 
 
 def end_job_processes(plan: Plan) -> None:
-    """slurmstepd detaches from slurmd. This lab's are known by the spool folder, which is theirs alone."""
+    """Ends this lab's slurmstepd processes, which detach from slurmd, and all beneath them.
+
+    They are known by the spool folder, which is theirs alone.
+    """
     spool = plan.runtime / "slurm/spool"
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""A small Slurm: first come first served with backfill, one seat a node, time limits and KillWait."""
+"""A small Slurm: first come first served with backfill, one task a node, time limits and KillWait."""
 
 import time
 from collections import Counter
@@ -37,7 +37,7 @@ class SimJob:
     name: str = ""
     comment: str = ""
     partition: str = "k8s"
-    seats: int = 1
+    seats: int = 1  # its node count
     cpus: int = 1
     mebibytes: int = 0
     gres: tuple[Gres, ...] = ()

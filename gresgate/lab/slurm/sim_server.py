@@ -51,7 +51,7 @@ class SimSlurm:
             self._runner = None
 
     async def fail(self, fault: str) -> None:
-        """One of: slow, error-in-200, empty, garbage, endless, lost-submit-reply, no-cancel, or "" for none."""
+        """Sets the fault: slow, error-in-200, empty, garbage, endless, lost-submit-reply, no-cancel, or "" for none."""
         self._fault = fault
 
     async def alter(self, job: int, **changes: Any) -> None:

@@ -9,7 +9,7 @@ PEOPLE = {"alice": 61001, "bob": 61002}  # Debian hands out no uid of this range
 
 
 def user_files(folder: Path) -> dict[str, str]:
-    """The environment in which Slurm's programs see these users."""
+    """Writes the users' files, and returns the environment in which Slurm's programs see them."""
     return {"NSS_WRAPPER_PASSWD": str(folder / "passwd"), "NSS_WRAPPER_GROUP": str(folder / "group")}
 
 
