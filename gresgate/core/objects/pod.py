@@ -80,7 +80,6 @@ class Pod(Record, frozen=True):
     rules: NodeRules = NodeRules()
     claim: str = ""  # the name of its ResourceClaim, which only a pod with carved slices has
     node: str = ""
-    awaits_sandbox: bool = False  # which its kubelet makes once it has prepared the ResourceClaims
     finished: bool = False
     gates: tuple[str, ...] = ()
     grace: int = 30
@@ -108,6 +107,7 @@ class Pod(Record, frozen=True):
 
     labels: Labels = ()
     constraints: Constraints = Constraints()
+    awaits_sandbox: bool = False  # which its kubelet makes once it has prepared the ResourceClaims
 
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
