@@ -44,9 +44,9 @@ def test_a_labelled_node_is_registered_used_and_removed_only_once_it_is_idle(lab
 
 
 def test_no_pod_dies_when_an_unused_node_is_deleted_and_slurmctld_restarts(lab, hpc, slurm):
-    for node in ("mig-0", "mig-1"):
-        register(lab, node, True)
-    until_registered(lab, "mig-0", "mig-1")
+    for registered in (["mig-0"], ["mig-0", "mig-1"]):  # in turn, since Slurm prefers the node that it got first
+        register(lab, registered[-1], True)
+        until_registered(lab, *registered)
     pods = {
         "excludes-it": ({"gpu": 1}, {}),
         "could-have-used-it": ({"1g.10gb": 1}, {}),
