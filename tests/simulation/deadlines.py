@@ -5,7 +5,7 @@ from functools import cached_property
 from gresgate.core import names
 from tests.simulation.clock import now
 from tests.simulation.manifests import is_live, limits, name_of, node_of, profile_of, uid
-from tests.simulation.scheduler import why_refused
+from tests.simulation.scheduler import repels, why_refused
 
 WIDGET = "example.com/widget"  # a resource that kube-scheduler counts, and gresgate knows nothing of
 BUYER, MOST_SHARED_NODES, MOST_TPU_NODES = "burst", 2, 4
@@ -33,11 +33,19 @@ class Room:
             return True
         if names.TPU in limits(pod):
             return len(self._world.api.all("nodepoolclaims")) - self._shared_nodes < MOST_TPU_NODES
+        if self._waits_its_turn(pod):
+            return False
         nodes = sum(self._takes(node, pod) for node in self._world.api.all("nodes"))
         if gang := pod["metadata"]["labels"].get(names.GANG):
             members = [other for other in self._pods if other["metadata"]["labels"].get(names.GANG) == gang]
             return sum(not node_of(member) for member in members) == 2 <= nodes
         return nodes > 0 or self._may_buy_a_node(pod)
+
+    def _waits_its_turn(self, pod):
+        """Slurm cannot be told of anti-affinity, so by design such pods get their jobs one at a time."""
+        queued = (other for other in self._pods if names.JOB in other["metadata"]["labels"] and not node_of(other))
+        has_job = names.JOB in pod["metadata"]["labels"]
+        return not has_job and any(repels(pod, other) or repels(other, pod) for other in queued)
 
     def _may_buy_a_node(self, pod):
         is_listed = pod["metadata"]["namespace"] == BUYER
@@ -79,6 +87,9 @@ class EmptyRoom(Room):
 
     def __init__(self, world, pods):
         super().__init__(world, [pod for pod in pods if not node_of(pod)])
+
+    def _waits_its_turn(self, pod):
+        return False
 
     def _slurm_has_room(self, name):
         return True

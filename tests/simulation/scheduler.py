@@ -35,9 +35,9 @@ def why_refused(pod, node, neighbours):
         is_ignored = resource.startswith(names.MIG_PREFIX)  # as the chart configures it
         if not is_ignored and used + wanted > node["status"]["allocatable"].get(resource, 0):
             return f"Insufficient {resource}"
-    if any(_repels(pod, other) for other in neighbours):
+    if any(repels(pod, other) for other in neighbours):
         return "node(s) didn't match pod anti-affinity rules"
-    if any(_repels(other, pod) for other in neighbours):
+    if any(repels(other, pod) for other in neighbours):
         return "node(s) didn't satisfy existing pods anti-affinity rules"
     return None
 
@@ -48,7 +48,7 @@ def _matches_affinity(spec, labels):
     return not any(expression["key"] in labels for term in terms for expression in term["matchExpressions"])
 
 
-def _repels(pod, other):
+def repels(pod, other):
     terms = pod["spec"].get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, ())
     return pod["metadata"]["namespace"] == other["metadata"]["namespace"] and any(
         term["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items() for term in terms
