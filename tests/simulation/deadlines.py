@@ -1,5 +1,6 @@
 """How long things may take once faults have stopped, judged by what is really so."""
 
+from collections import Counter
 from functools import cached_property
 
 from gresgate.core import names
@@ -101,6 +102,7 @@ class Deadlines:
     def __init__(self, world):
         self._world = world
         self._orphaned_since, self._fitting_since = {}, {}
+        self._short_gangs = set()  # their jobs, each of which keeps its nodes a while for a pod to replace the lost one
         self._judged = None
 
     @property
@@ -115,16 +117,26 @@ class Deadlines:
             self._judge(api.all("pods"))
         for name, since in self._orphaned_since.items():
             hold(2, now() - since <= ORPHAN_SECONDS, f"orphan {name} does not go in time")
-        for (name, seconds), since in self._fitting_since.items():
-            hold(5, now() - since <= seconds, f"pod {name} fits, and does not start in time")
+        for_gangs = len(self._short_gangs) * self._world.settings.slurm.bind_seconds
+        for (name, seconds, needs_job), since in self._fitting_since.items():
+            hold(5, now() - since <= seconds + needs_job * for_gangs, f"pod {name} fits, and does not start in time")
 
     def _judge(self, pods):
         room, ours = Room(self._world, pods), [pod for pod in pods if pod["spec"]["schedulerName"] == names.SCHEDULER]
         orphans = [name_of(pod) for pod in ours if is_live(pod) and not self._world.promises.job_runs(pod)]
         fitting = [
-            (name_of(pod), REFUSED_START_SECONDS if WIDGET in limits(pod) else START_SECONDS)
+            (
+                name_of(pod),
+                REFUSED_START_SECONDS if WIDGET in limits(pod) else START_SECONDS,
+                names.NEEDS_JOB in pod["metadata"]["annotations"],
+            )
             for pod in ours
             if pod["status"]["phase"] == "Pending" and room.fits(pod)
         ]
+        waiting = (pod["metadata"]["labels"] for pod in ours if not node_of(pod))
+        members = Counter(labels[names.JOB] for labels in waiting if names.GANG in labels and names.JOB in labels)
+        running = {str(job.id) for job in self._world.slurm.jobs.values() if job.state == "RUNNING"}
+        bound = {pod["metadata"]["labels"].get(names.JOB) for pod in ours if is_live(pod)}
+        self._short_gangs |= {job for job in running - bound if members[job] == 1}
         self._orphaned_since = {key: self._orphaned_since.get(key, now()) for key in orphans}
         self._fitting_since = {key: self._fitting_since.get(key, now()) for key in fitting}
