@@ -187,6 +187,7 @@ class Client(Kube):
         try:
             while event := await queue.get():
                 if weather.happens(weather.lag):
+                    weather.has_lagged = True
                     await asyncio.sleep(weather.rng.uniform(0, 12))
                     if weather.happens(0.3):
                         raise Expired("the events in between are lost")

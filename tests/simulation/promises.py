@@ -112,7 +112,9 @@ class Promises:
         if (spec := api.find("gpupools", gpu_pool)["spec"]).get("mig") == "Dynamic":
             nodes = sum(claim["spec"]["gpuPool"] == gpu_pool for claim in api.all("nodepoolclaims"))
             pods = sum(self._slice_pods[namespace] for namespace in spec["provision"]["namespaces"])
-            self.hold(7, nodes <= pods, f"GpuPool {gpu_pool} buys more nodes than its namespaces have had pods")
+            # A leader whose watch on pods lags may buy a second node for a pod that has had its first.
+            is_due = nodes <= pods or (pods and self._world.weather.has_lagged)
+            self.hold(7, is_due, f"GpuPool {gpu_pool} buys more nodes than its namespaces have had pods")
 
     def _check_binding(self, pod):
         for claim in self._world.api.all("nodepoolclaims"):
