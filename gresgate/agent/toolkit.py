@@ -30,7 +30,7 @@ _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
 class NoToolkitSpec(Exception):
-    """The message has the fix."""
+    """No usable spec was found. The message has the fix."""
 
 
 class ToolkitSpec(NamedTuple):
@@ -42,7 +42,7 @@ class ToolkitSpec(NamedTuple):
 
 
 def toolkit_spec(host: Host) -> ToolkitSpec:
-    """The spec for the running driver. One that an earlier driver left behind names libraries that are gone."""
+    """Finds the spec for the running driver. One that an earlier driver left behind names libraries that are gone."""
     specs, running = _specs_on(host), host.driver_version()
     if not specs:
         raise NoToolkitSpec(f"NVIDIA's container toolkit has written no CDI spec; {_FIX}")

@@ -24,14 +24,14 @@ class Loop(Protocol):
 
 
 async def run_all(*loops: Loop) -> None:
-    """If one fails, all end."""
+    """Runs the loops side by side. If one fails, all end."""
     async with asyncio.TaskGroup() as tasks:
         for loop in loops:
             tasks.create_task(loop.run())
 
 
 class Work(Generic[_K]):
-    """`reconcile` returns the seconds after which it wants the key again, or None."""
+    """Calls `reconcile` for each added key. That returns the seconds after which it wants the key again, or None."""
 
     def __init__(self, name: str, reconcile: Callable[[_K], Awaitable[float | None]], workers: int = 8) -> None:
         self._name = name

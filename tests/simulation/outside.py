@@ -51,7 +51,7 @@ class FirstSlurmClient:
 
     async def submit(self, spec):
         job = SimJob(
-            spec.user, comment=str(spec.tag), seats=spec.nodes, gres=spec.seat.gres, excluded=set(spec.excluded)
+            spec.user, comment=str(spec.tag), node_count=spec.nodes, gres=spec.seat.gres, excluded=set(spec.excluded)
         )
         return await self._call(lambda: self._cluster.submit(job), writes=True)
 

@@ -37,7 +37,7 @@ class SimJob:
     name: str = ""
     comment: str = ""
     partition: str = "k8s"
-    seats: int = 1  # its node count
+    node_count: int = 1
     cpus: int = 1
     mebibytes: int = 0
     gres: tuple[Gres, ...] = ()
@@ -89,7 +89,7 @@ class SimCluster:
         if any(item.name not in ("gpu", "mig") for item in job.gres):
             raise Rejected(2072, "Invalid generic resource (gres) specification")
         self.check_names(job.excluded)
-        if sum(map(job.suits, self.nodes.values())) < job.seats:
+        if sum(map(job.suits, self.nodes.values())) < job.node_count:
             raise Rejected(2014, "Requested node configuration is not available")
         job.id = self._last_id = self._last_id + 1
         job.submitted = self._now()
@@ -142,13 +142,13 @@ class SimCluster:
                 del self.jobs[job.id]
         holders, blocked = self.holders(), set()
         for job in self.jobs.values():
-            kind = (job.user, job.seats, job.cpus, job.mebibytes, job.gres, job.shared, frozenset(job.excluded))
+            kind = (job.user, job.node_count, job.cpus, job.mebibytes, job.gres, job.shared, frozenset(job.excluded))
             if job.state == "PENDING" and job.priority and kind not in blocked and not self._start(job, holders):
                 blocked.add(kind)
 
     def _start(self, job: SimJob, holders: dict[str, list[SimJob]]) -> bool:
-        free = [node.name for node in self.nodes.values() if _has_room(node, holders[node.name], job)][: job.seats]
-        if len(free) < job.seats:
+        free = [node.name for node in self.nodes.values() if _has_room(node, holders[node.name], job)][: job.node_count]
+        if len(free) < job.node_count:
             return False
         job.state, job.nodes, job.started = "RUNNING", free, self._now()
         job.ends = job.started + job.minutes * 60 if job.minutes else 0

@@ -149,7 +149,7 @@ class SimSlurm:
             command=asked.get("argv", [""])[0],
             priority=0 if asked.get("hold") else 1,
             partition=asked.get("partition", "k8s"),
-            seats=asked.get("minimum_nodes", 1),
+            node_count=asked.get("minimum_nodes", 1),
             cpus=asked.get("cpus_per_task", 1),
             mebibytes=asked.get("memory_per_node", {}).get("number", 0),
             gres=parse_gres(asked.get("tres_per_node", "")),
