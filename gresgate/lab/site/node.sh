@@ -33,4 +33,7 @@ for archive in $(find images -type l); do
   until ctr --namespace k8s.io images import "$archive"; do sleep 0.2; done
   rm "$archive"
 done
-kubelet --config kubelet.json --kubeconfig "$KUBECONFIG" --node-ip "$NODE_ADDRESS" --node-labels "$NODE_LABELS"
+# The kubelet exits if containerd does not answer yet, and counts on being started again, as by systemd.
+until kubelet --config kubelet.json --kubeconfig "$KUBECONFIG" --node-ip "$NODE_ADDRESS" --node-labels "$NODE_LABELS"; do
+  sleep 1
+done
