@@ -67,7 +67,7 @@ class Inventory:
             self._index(NodeInfo(node, record, self._pods_on[name]))
         if old is None or old.node is not node:
             self.topology.update_node(name, node)
-        for pod_uid in self.nodes[name].owners.difference(old.owners if old else ()) if node else ():
+        for pod_uid in set(self.nodes[name].owners).difference(old.owners if old else ()) if node else ():
             self._follow_allocation(pod_uid, self.nodes[name])
         displaced = [uid for uid in self._pods_on[name] if uid in self.assumed and self._is_displaced(uid)]
         for pod_uid in displaced:

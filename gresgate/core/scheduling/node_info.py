@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from gresgate.core.mig.geometry import Layout, layout_of
@@ -39,12 +40,11 @@ class NodeInfo:
         self.record = record = record or _IN_NO_POOL
         self.pods = pods  # bound or assumed, of every scheduler
         self.closed = why_closed(node, record)
-        self.owners = {allocation.pod.uid for allocation in record.spec.allocations}
+        self.owners = tuple(dict.fromkeys(allocation.pod.uid for allocation in record.spec.allocations))
         # The GPUs as they would be once all of our pods had left, as the ledger has them, and with what is assumed.
-        foreign = {piece.place for piece in record.status.slices if not piece.pod_uid}
-        taken = {piece.place for piece in (*record.spec.allocations, *record.status.slices)}
-        self.emptied = _plus(_empty_gpus(record), foreign)
-        self.recorded = {} if self.closed else _plus(self.emptied, taken - foreign)
+        emptied, taken = self.emptied_gpus(), {p.place for p in (*record.spec.allocations, *record.status.slices)}
+        self.emptied = _shared(tuple(emptied.values()))
+        self.recorded = {} if self.closed else _plus(emptied, taken - self._foreign())
         self.gpus = self.recorded
         self._assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
@@ -63,9 +63,12 @@ class NodeInfo:
             self._requested = Requests.of(self.pods.values())
         return self._requested
 
+    def emptied_gpus(self) -> dict[str, Layout]:
+        return _plus(_empty_gpus(self.record), self._foreign())
+
     def could_hold(self, pod: Pod) -> bool:
         """Says whether the pod's slices would fit once all of our pods had left."""
-        return can_pack(tuple(self.emptied.values()), pod.demand.profiles)
+        return can_pack(self.emptied, pod.demand.profiles)
 
     def pack(self, pod: Pod) -> Packing | None:
         """Finds places for the pod's slices, and leaves out the GPUs that are reserved against it."""
@@ -88,6 +91,9 @@ class NodeInfo:
             return None
         return reservation
 
+    def _foreign(self) -> set[Place]:
+        return {piece.place for piece in self.record.status.slices if not piece.pod_uid}
+
     def _pack(self, profiles: tuple[str, ...], barred: tuple[str, ...]) -> Packing | None:
         if (profiles, barred) not in self._packings:
             if len(self._packings) == _PACKINGS_KEPT:  # users can make up any number of requests
@@ -95,6 +101,12 @@ class NodeInfo:
             gpus = {uuid: gpu for uuid, gpu in self.gpus.items() if uuid not in barred}
             self._packings[profiles, barred] = pack(gpus, profiles)
         return self._packings[profiles, barred]
+
+
+@lru_cache(maxsize=256)
+def _shared(layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
+    """Returns one copy for all the nodes of a kind."""
+    return layouts
 
 
 def _empty_gpus(record: GpuNode) -> dict[str, Layout]:

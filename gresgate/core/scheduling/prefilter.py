@@ -62,9 +62,9 @@ def _crowded(pod: Pod, spread: Spread, topology: Topology) -> Iterator[tuple[str
     key, all_keys = spread.topology_key, tuple(each.topology_key for each in pod.constraints.spread)
     nodes = topology.nodes_counted[query := SpreadQuery(spread, all_keys, pod.rules)]
     counts = Counter(
-        nodes[name].labels[key]
-        for other, name in topology.pods_selected[spread.pods].values()
-        if name in nodes and other.kill_time is None and other.key != pod.key
+        nodes[placed.node].labels[key]
+        for placed in topology.pods_selected[spread.pods].values()
+        if placed.node in nodes and placed.pod.kill_time is None and placed.pod.key != pod.key
     )
     is_one_empty = len(counts) < max(topology.count_domains(query), spread.min_domains)
     least = 0 if is_one_empty else min(counts.values(), default=0)

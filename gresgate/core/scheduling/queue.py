@@ -18,6 +18,7 @@ _RANK = attrgetter("rank")
 class LikePods:
     """Pods that fit on the same nodes, in order. While the first fits nowhere, nobody looks at the rest."""
 
+    key: Hashable
     pods: list[Pod] = field(default_factory=list)
     no_fit: NoFit | None = None
     verdict: Verdict | None = None
@@ -43,38 +44,36 @@ class Queue:
         self.backing_off: set[str] = set()  # their admission was refused, and is tried again later
         self.unschedulable_since: dict[str, float] = {}  # of the assumed pods that kube-scheduler has refused
         self._like: dict[Hashable, LikePods] = {}
-        self._filed: dict[str, tuple[Hashable, Pod]] = {}
+        self._pods: dict[str, Pod] = {}
+        self._like_of: dict[str, LikePods] = {}
 
     def __iter__(self) -> Iterator[Pod]:
         """Yields the pods that wait for nothing but room."""
-        return (pod for _, pod in self._filed.values())
+        return iter(self._pods.values())
 
     def add(self, pod: Pod, key: Hashable) -> None:
         """Adds or updates a pod. Pods with equal keys must fit on the same nodes."""
-        old_key, old = self._filed.get(pod.key, (None, None))
-        if old and (old_key, old.rank) == (key, pod.rank):
-            like = self._like[key]
+        like = self._like_of.get(pod.key)
+        if like and (like.key, self._pods[pod.key].rank) == (key, pod.rank):
             like.pods[bisect_left(like.pods, pod.rank, key=_RANK)] = pod
         else:
             self.remove(pod.key)
-            like = self._like.setdefault(key, LikePods())
+            like = self._like_of[pod.key] = self._like.setdefault(key, LikePods(key))
             insort(like.pods, pod, key=_RANK)
             like.newcomers.add(pod.key)
             like.version += 1
-        self._filed[pod.key] = key, pod
+        self._pods[pod.key] = pod
 
     def remove(self, pod_uid: str) -> None:
-        if pod_uid in self._filed:
-            key, pod = self._filed.pop(pod_uid)
-            like = self._like[key]
-            del like.pods[bisect_left(like.pods, pod.rank, key=_RANK)]
+        if like := self._like_of.pop(pod_uid, None):
+            del like.pods[bisect_left(like.pods, self._pods.pop(pod_uid).rank, key=_RANK)]
             like.newcomers.discard(pod_uid)
             like.version += 1
             if not like.pods:
-                del self._like[key]
+                del self._like[like.key]
 
     def like(self, pod_uid: str) -> LikePods | None:
-        return self._like[self._filed[pod_uid][0]] if pod_uid in self._filed else None
+        return self._like_of.get(pod_uid)
 
     def turns(self) -> "Turns":
         return Turns([(like, like.pods) for like in self._like.values()])

@@ -93,7 +93,7 @@ def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Pro
 
 def _review_lapses(lapses: Mapping[str, Lapse], cluster: Inventory, now: float) -> dict[str, Lapse]:
     def lifted(lapse: Lapse) -> Lapse:
-        is_stuck = lapse.occupants <= cluster.nodes[lapse.node].owners
+        is_stuck = lapse.occupants.issubset(cluster.nodes[lapse.node].owners)
         return lapse if lapse.patience or is_stuck else lapse._replace(patience=2 * (now - lapse.since))
 
     return {gpu: lifted(lapse) for gpu, lapse in lapses.items() if lapse.node in cluster.nodes}
@@ -129,8 +129,9 @@ def _closest(
 def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], lapses: Mapping[str, Lapse]) -> tuple[str, ...]:
     draining = (uuid for uuid in node.gpus if uuid not in lapses or lapses[uuid].patience)
     by_use = sorted(draining, key=lambda uuid: (node.gpus[uuid].slots_used, uuid not in own))
+    emptied = node.emptied_gpus()
     for count in range(1, len(by_use) + 1):
-        if packing := pack({uuid: node.emptied[uuid] for uuid in by_use[:count]}, pod.demand.profiles):
+        if packing := pack({uuid: emptied[uuid] for uuid in by_use[:count]}, pod.demand.profiles):
             return tuple(sorted({place.gpu for place in packing.places}))
     return ()
 

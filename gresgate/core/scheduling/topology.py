@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from gresgate.core.objects.constraints import AntiAffinity, PodSelector, Spread
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import Record
 from gresgate.core.objects.selectors import NodeRules
 
 _Query = TypeVar("_Query", bound=Hashable)
@@ -13,7 +14,7 @@ _Item = TypeVar("_Item")
 _QUERIES_KEPT = 512
 
 
-class Placed(NamedTuple):
+class Placed(Record, frozen=True):
     pod: Pod
     node: str
 

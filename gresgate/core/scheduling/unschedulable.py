@@ -25,7 +25,7 @@ def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: P
         if now < first_look:
             plan.wake_at(first_look)
             continue
-        pod, node = cluster.topology.placed[pod_uid]
+        pod, node = cluster.topology.placed[pod_uid].pod, cluster.assumed[pod_uid].node
         due = first_look if pod.needs_job else since + policy.unschedulable_seconds
         if Search(pod, cluster).obstacle(node):
             plan.requeue.append(pod)
