@@ -114,6 +114,8 @@ class Story:
         """Runs cycles until one changes nothing."""
         self.now += after
         for _ in range(1000):
+            if self.state.is_idle:
+                return self.reasons()
             self.state.cycle(self.now)
             plan, version = self.state.last, self.cluster.version
             assert plan.failures == []

@@ -31,6 +31,14 @@ class State:
         self._outcomes: dict[str, Admission | Verdict] = {}  # like pods share theirs in the queue
         self._version_seen = 0
 
+    @property
+    def is_idle(self) -> bool:
+        """Says whether a cycle would have nothing to decide, as for most events of a pod that is on its way."""
+        queue, cluster, last = self.queue, self.cluster, self.last
+        has_pods = any(queue) or queue.checked or queue.dedicated or queue.unschedulable_since or cluster.refusals
+        holds_some = last.reserve.by_node or last.reserve.lapses or last.shared.awaited or cluster.pool_claims
+        return bool(last.reserve.version) and not (has_pods or holds_some)
+
     def cycle(self, now: float) -> set[str]:
         """Plans, and takes the plan as done. Returns the pods that have a new verdict; `last` has the rest."""
         self._note_changed_pools()

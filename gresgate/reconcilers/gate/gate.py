@@ -26,6 +26,8 @@ from gresgate.runtime.work import Work, run_all
 
 log = logging.getLogger(__name__)
 
+_PACE_SECONDS = 0.2  # a reservation that moves and is used within this is never written
+
 
 class Gate:
     """Admits pods. Other reconcilers report to it and listen to it, and it calls none of them."""
@@ -38,7 +40,7 @@ class Gate:
         self.synced = asyncio.Event()  # set once the inventory shows the caches
         self.planned: Listeners[[]] = Listeners()
         self._cycles: Work[None] = Work("gate", self._cycle, workers=1)
-        self._reservations: Work[str] = Work("reservations", self._store_reservation, workers=2)
+        self._reservations: Work[None] = Work("reservations", self._store_reservations, workers=1)
         self._pods = PodWriter(cluster, self._state, policy, lambda: self._cycles.add(None))
 
     @property
@@ -79,7 +81,7 @@ class Gate:
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
         if record.spec.reservation != (old and old.spec.reservation):
-            self._reservations.add(record.key)
+            self._reservations.add(None)
 
     def _on_pool_claim(self, claim: NodePoolClaim, _old: NodePoolClaim | None, new: NodePoolClaim | None) -> None:
         self._state.reconsider_pools(only=claim.key if new else None)  # one that goes makes room under a cap
@@ -89,6 +91,9 @@ class Gate:
             self._state.reconsider_pools()
 
     async def _cycle(self, _: None) -> float | None:
+        if self._state.is_idle:
+            self.planned.notify()
+            return None
         clock, before = asyncio.get_running_loop().time, self._state.last
         began = clock()
         self._pods.write(self._state.cycle(self._snapshot.now()))
@@ -97,7 +102,7 @@ class Gate:
             metrics.ERRORS.labels("gate").inc()
             log.error("cannot plan for %s", f"pod {pod.ref}" if pod else "the blocked pods", exc_info=error)
         if plan.reserve.by_node != before.reserve.by_node or not before.reserve.version:
-            self._reservations.add_all({*plan.reserve.by_node, *before.reserve.by_node, *self.inventory.reserved})
+            self._reservations.add(None)
         self.planned.notify()
         if plan.again_at is not None and plan.again_at <= self._snapshot.now():
             self._cycles.add(None)
@@ -120,9 +125,11 @@ class Gate:
         else:
             await self._cluster.pool_claims.create(request.name, request.spec)
 
-    async def _store_reservation(self, name: str) -> None:
-        """Stores the node's reservation, so that the extender on any replica respects it too."""
-        record, reserve = self._snapshot.gpu_nodes.get(name), self._state.last.reserve
-        wanted = reserve.by_node[name].reservation if name in reserve.by_node else None
-        if record and reserve.version and record.spec.reservation != wanted:
-            await self._cluster.ledger.swap(record, reservation=wanted)
+    async def _store_reservations(self, _: None) -> None:
+        """Stores the reservations, so that the extender on any replica respects them too."""
+        await asyncio.sleep(_PACE_SECONDS)
+        for name in sorted({*self._state.last.reserve.by_node, *self.inventory.reserved}):
+            record, reserve = self._snapshot.gpu_nodes.get(name), self._state.last.reserve
+            wanted = reserve.by_node[name].reservation if name in reserve.by_node else None
+            if record and reserve.version and record.spec.reservation != wanted:
+                await self._cluster.ledger.swap(record, reservation=wanted)
