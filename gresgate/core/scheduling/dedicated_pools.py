@@ -23,7 +23,7 @@ from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.filter import Cause
 from gresgate.core.scheduling.inventory import Inventory
-from gresgate.core.scheduling.machines import Machines
+from gresgate.core.scheduling.machines import Machines, left_to_autoscaler
 from gresgate.core.scheduling.plan import Admission, NodeRequest, Plan, Steering, Wait
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.prefilter import context_of
@@ -119,8 +119,7 @@ def _admit_without_a_pool(
     plan: Plan, unplaced: Sequence[Pod], largest: Pod, wanted: WantedPool, has_left: bool, cluster: Inventory
 ) -> bool:
     """Admits the pods to an autoscaler or to adopted nodes, if they can go there. A gang stays together."""
-    if wanted.spec.provider == "None" and not wanted.provision.paused:
-        verdict = Verdict(Reason.ADMITTED, f"GpuPool {wanted.pool.key} leaves it to the cluster's autoscaler")
+    if verdict := left_to_autoscaler(wanted.pool):
         plan.admit += (Admission(pod, verdict) for pod in unplaced if pod.gated)
         return True
     adopted = list(_adopted_nodes(wanted.pool, cluster))

@@ -18,6 +18,7 @@ from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
 from gresgate.core.scheduling.prefilter import Context, Domains, can_preempt
+from gresgate.core.slurm.jobless import is_slurms
 
 Check = Callable[[Pod, NodeInfo, Context], str]
 
@@ -110,8 +111,8 @@ def matches_selectors(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _ONLY_SLURMS)
 def is_not_slurms(pod: Pod, node: NodeInfo, context: Context) -> str:
-    is_slurms = node.record.spec.in_slurm or names.SLURM_LABEL in node.node.labels
-    return "it is Slurm's, and the pod has no job" if is_slurms and not pod.needs_job else ""
+    in_slurm = node.record.spec.in_slurm or is_slurms(node.node)
+    return "it is Slurm's, and the pod has no job" if in_slurm and not pod.needs_job else ""
 
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE)

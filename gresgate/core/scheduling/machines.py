@@ -12,6 +12,7 @@ from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.prospects import prospect
 from gresgate.core.pools.provision import MachineSize, ProviderName
 from gresgate.core.pools.shapes import PoolShape
+from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
 
@@ -55,6 +56,14 @@ class Machines:
 
 def is_template(node: str) -> bool:
     return node.endswith(_TEMPLATE)
+
+
+def left_to_autoscaler(pool: GpuPool) -> Verdict | None:
+    """Admits a pod that has no node yet, if the GpuPool has no provider: the autoscaler sees only ungated pods."""
+    provision = pool.spec.provision
+    if provision and provision.provider == "None" and not provision.paused:
+        return Verdict(Reason.ADMITTED, f"GpuPool {pool.key} leaves it to the cluster's autoscaler")
+    return None
 
 
 def learned_by(pool: GpuPool, cluster: Inventory) -> Learned:

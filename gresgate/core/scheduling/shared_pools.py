@@ -20,7 +20,7 @@ from gresgate.core.pools.workloads import pool_name
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.filter import has_a_usable_gpu
 from gresgate.core.scheduling.inventory import Inventory
-from gresgate.core.scheduling.machines import Machines, is_template
+from gresgate.core.scheduling.machines import Machines, is_template, left_to_autoscaler
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.plan import NodeRequest, SharedNodes, Wait
 from gresgate.core.scheduling.policy import Policy
@@ -113,8 +113,8 @@ class _Sizing:
                     Reason.POOL_NOT_ALLOWED, f"No machine of GpuPool {pool.key} suits the pod ({causes})"
                 )
                 continue
-            if provision.provider == "None" and not provision.paused:
-                return Verdict(Reason.ADMITTED, f"GpuPool {pool.key} leaves it to the cluster's autoscaler")
+            if verdict := left_to_autoscaler(pool):
+                return verdict
             owner = OwnerReference(f"{names.GROUP}/{names.VERSION}", "GpuPool", pool.key, pool.metadata.uid)
             spec = ClaimSpec(provision.provider, pool.key, pod.ref.namespace, owner, shapes)
             others = [*(claim.spec for claim in self._cluster.pool_claims.values()), *self.new.values()]
