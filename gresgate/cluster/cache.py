@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 
 from gresgate.core.objects.records import Resource
-from gresgate.kube.client import Event, Kube
+from gresgate.kube.client import Event, Kube, Page
 from gresgate.kube.errors import Expired, KubeError, Throttled
 from gresgate.runtime.backoff import Backoff
 from gresgate.runtime.listeners import Listeners
@@ -166,7 +166,7 @@ class Cache(Generic[_R]):
     async def fill(self) -> str:
         """Lists once, and returns the version from which to watch."""
         unseen = set(self._records)
-        async for page in self._kube.pages(self.path, self._query):
+        async for page in _reading_ahead(self._kube.pages(self.path, self._query)):
             async for record in in_turns(filter(None, map(self._decode, page.items or ()))):
                 unseen.discard(record.key)
                 if record != self.get(record.key):  # versions go back when etcd is restored
@@ -206,3 +206,16 @@ class Cache(Generic[_R]):
         except (msgspec.DecodeError, ValueError) as error:
             log.error("skipping an unreadable object in %s: %s", self.path, error)
             return None
+
+
+async def _reading_ahead(pages: AsyncIterator[Page]) -> AsyncIterator[Page]:
+    """Asks for the next page while the caller works on this one, so that neither waits for the other."""
+    async for page in pages:
+        while page.metadata.next_page:
+            following = asyncio.ensure_future(anext(pages))
+            try:
+                yield page
+                page = await following
+            finally:
+                following.cancel()
+        yield page

@@ -109,3 +109,34 @@ def test_agents_that_lose_the_api_server_together_do_not_come_back_together():
 
 def test_a_throttled_watch_waits_as_long_as_it_was_told():
     assert 25 <= pauses([(0, Throttled("busy", 25))])[0] <= 26
+
+
+class Paged:
+    """Serves a list of 60 objects a page, and notes how many the cache had when each page was asked for."""
+
+    def __init__(self, count, failure=None):
+        self.count, self.failure, self.asked_at = count, failure, []
+        self.cache = Cache.of_all(self, "/things", Resource)
+
+    async def pages(self, *_):
+        for number in range(self.count):
+            self.asked_at.append(len(list(self.cache)))
+            is_last = number == self.count - 1
+            if is_last and self.failure:
+                raise self.failure
+            yield Page(
+                ListMetadata("7", next_page="" if is_last else "more"), [raw(f"{number}-{n}", 1) for n in range(60)]
+            )
+
+
+def test_the_next_page_is_asked_for_while_one_is_taken_in():
+    server = Paged(3)
+    assert (run_in_virtual_time(server.cache.fill()), len(list(server.cache))) == ("7", 180)
+    assert [known // 60 for known in server.asked_at] == [0, 0, 1]
+
+
+def test_a_list_whose_later_page_fails_does_not_count_as_synced():
+    server = Paged(3, Expired())
+    with pytest.raises(Expired):
+        run_in_virtual_time(server.cache.fill())
+    assert not server.cache.synced.is_set()
