@@ -21,7 +21,7 @@ _NOT_SYNCED = {"Error": f"{REFUSAL_PREFIX}its caches have not synced yet"}
 
 class FilterArguments(Struct, rename="pascal"):
     pod: PodManifest
-    node_names: list[str] | None = None
+    node_names: frozenset[str] | None = None
 
 
 class BindArguments(Struct, rename="pascal"):
@@ -38,16 +38,17 @@ class PreemptArguments(Struct, rename="pascal"):
 
 def extender_routes(chooser: Chooser, binder: Binder) -> APIRouter:
     routes = APIRouter()
+    filter_seconds, bind_seconds = map(metrics.REQUEST_SECONDS.labels, ("filter", "bind"))
 
     @routes.post("/filter")
     async def filter_nodes(request: Request) -> Response:
-        with metrics.REQUEST_SECONDS.labels("filter").time():
+        with filter_seconds.time():
             asked = await read_body(request, FilterArguments)
             return reply(_filter(chooser, asked) if chooser.ready else _NOT_SYNCED)
 
     @routes.post("/bind")
     async def bind(request: Request) -> Response:
-        with metrics.REQUEST_SECONDS.labels("bind").time():
+        with bind_seconds.time():
             asked = await read_body(request, BindArguments)
             return reply(await _bind(binder, asked) if chooser.ready else _NOT_SYNCED)
 

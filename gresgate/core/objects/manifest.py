@@ -144,7 +144,10 @@ class PodSpec(Record, frozen=True):
     @property
     def claim(self) -> str:
         """The name of the pod's ResourceClaim for carved slices, if it has one."""
-        return next((c.resource_claim_name for c in self.resource_claims if c.name == names.CLAIM_REFERENCE), "")
+        for claim in self.resource_claims:
+            if claim.name == names.CLAIM_REFERENCE:
+                return claim.resource_claim_name
+        return ""
 
     @property
     def node_rules(self) -> NodeRules:
@@ -205,7 +208,10 @@ class PodStatus(Record, frozen=True):
         return next((end.exit_code for end in ends if end and end.exit_code), 0)
 
     def condition(self, kind: str, status: str) -> Condition | None:
-        return next((c for c in self.conditions if (c.type, c.status) == (kind, status)), None)
+        for condition in self.conditions:
+            if condition.type == kind and condition.status == status:
+                return condition
+        return None
 
 
 class PodManifest(Record, frozen=True):

@@ -5,18 +5,21 @@ from functools import lru_cache
 from typing import Self, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.constraints import Constraints, Labels
 from gresgate.core.objects.demand import Demand, demand_of
-from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.node_resources import NodeResources
-from gresgate.core.objects.records import OwnerReference, Record
+from gresgate.core.objects.records import OwnerReference, Record, interned
 from gresgate.core.objects.selectors import NodeRules
 
 _T = TypeVar("_T", bound=Hashable)
+_Wishes = tuple[Demand, NodeRules, Constraints, tuple[str, ...]]  # the last are the scheduling gates
 _LONGEST_BACK_OFF, _NODES_AVOIDED = 300, 16
+_LONGEST_REMEMBERED = 4096
 _GANG_KEYS = (names.POD_GROUP, names.LWS_GROUP, names.LWS_SIZE)
 _LABELS_OF_ONE_POD = (
     "apps.kubernetes.io/pod-index",
@@ -71,6 +74,9 @@ class Retries(Record, frozen=True, omit_defaults=False):
         return Retries(self.count + 1, now, tuple(dict.fromkeys((*self.avoid, *avoid)))[-_NODES_AVOIDED:])
 
 
+_NO_RETRIES = Retries()
+
+
 class Pod(Record, frozen=True):
     ref: PodRef
     version: int = 0
@@ -97,7 +103,7 @@ class Pod(Record, frozen=True):
     ticket: JobMembership | None = None  # its place in that job
     granted_node: str = ""  # the node that its running job holds for it
     run: Run | None = None
-    setback: Retries = Retries()  # the jobs that it has given back, for the back-off
+    setback: Retries = _NO_RETRIES  # the jobs that it has given back, for the back-off
     brake: str = ""  # whether its deletion is held or confirmed, after Slurm has lost many jobs
 
     needs_pool: bool = False
@@ -112,6 +118,7 @@ class Pod(Record, frozen=True):
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
+        demand, rules, constraints, gates = _wishes_of(spec, meta.namespace)
         waiting = status.condition(names.ADMITTED, "False")
         refusal = status.condition("PodScheduled", "False")
         doomed = status.condition("DisruptionTarget", "True")
@@ -120,20 +127,20 @@ class Pod(Record, frozen=True):
         job = meta.labels.get(names.JOB, "")
         grace = meta.deletion_grace_period_seconds
         return cls(
-            ref=PodRef(_shared(meta.namespace), meta.name, meta.uid),
+            ref=PodRef(interned(meta.namespace), meta.name, meta.uid),
             version=meta.version,
             created=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0,
             priority=spec.priority,
-            demand=_shared(_demand(manifest)),
-            rules=_shared(spec.node_rules),
+            demand=demand,
+            rules=rules,
             claim=spec.claim,
             node=spec.node_name,
             awaits_sandbox=status.condition("PodReadyToStartContainers", "False") is not None,
             finished=status.phase in ("Succeeded", "Failed"),
-            gates=_shared(tuple(gate.name for gate in spec.scheduling_gates)),
+            gates=gates,
             grace=spec.termination_grace_period_seconds if grace is None else grace,
             kill_time=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
-            shown=_shared((waiting.reason, waiting.message)) if waiting else None,
+            shown=interned((waiting.reason, waiting.message)) if waiting else None,
             unschedulable=refusal.message if refusal and refusal.reason == "Unschedulable" else "",
             disrupted=doomed is not None,
             disruption=(doomed.reason, doomed.message) if doomed else None,
@@ -145,13 +152,13 @@ class Pod(Record, frozen=True):
             ticket=_read(meta.annotations.get(names.TICKET), JobMembership),
             granted_node=meta.annotations.get(names.GRANTED_NODE, ""),
             run=_read(meta.annotations.get(names.RUN), Run),
-            setback=_read(meta.annotations.get(names.SETBACK), Retries) or _shared(Retries()),
+            setback=_read(meta.annotations.get(names.SETBACK), Retries) or _NO_RETRIES,
             brake=meta.labels.get(names.BRAKE, ""),
             needs_pool=needs_pool,
             pool=meta.labels.get(names.POOL, ""),
             exit_code=(status.exit_code or 1) if status.phase == "Failed" else 0,
-            labels=_labels(meta.labels),
-            constraints=_shared(spec.constraints(meta.namespace)),
+            labels=_labels(meta.labels) if meta.labels else (),
+            constraints=constraints,
         )
 
     @property
@@ -218,12 +225,28 @@ def job_notes(metadata: dict[str, str]) -> dict[str, str]:
 
 
 def _labels(labels: dict[str, str]) -> Labels:
-    return _shared(tuple(_shared(label) for label in sorted(labels.items()) if label[0] != names.JOB))
+    return interned(tuple(interned(label) for label in sorted(labels.items()) if label[0] != names.JOB))
 
 
-def _demand(manifest: PodManifest) -> Demand:
+def _wishes_of(spec: PodSpec, namespace: str) -> _Wishes:
+    """Reads what the spec asks for. That is done once for all the replicas of a workload, whose specs are alike."""
+    claims = tuple([claim for claim in spec.resource_claims if claim.name != names.CLAIM_REFERENCE])
+    template = msgspec.json.encode(replace(spec, node_name="", resource_claims=claims))
+    return (_remembered if len(template) < _LONGEST_REMEMBERED else _wishes)(template, namespace)
+
+
+def _wishes(template: bytes, namespace: str) -> _Wishes:
+    spec = msgspec.json.decode(template, type=PodSpec)
+    gates = tuple(gate.name for gate in spec.scheduling_gates)
+    return interned(_demand(spec)), interned(spec.node_rules), interned(spec.constraints(namespace)), interned(gates)
+
+
+_remembered = lru_cache(maxsize=1024)(_wishes)
+
+
+def _demand(spec: PodSpec) -> Demand:
     try:
-        return demand_of(manifest.spec)
+        return demand_of(spec)
     except Invalid:
         return Demand()  # only a pod that evaded the webhook gets here, and it is granted nothing
 
@@ -233,13 +256,3 @@ def _read(annotation: str | None, kind: type[_T]) -> _T | None:
         return msgspec.json.decode(annotation, type=kind) if annotation else None
     except msgspec.DecodeError:
         return None
-
-
-def _shared(value: _T) -> _T:
-    """Returns the one copy of an equal value, for the replicas of a workload have the same ones."""
-    return _first_seen(value)  # type: ignore[return-value]
-
-
-@lru_cache(maxsize=8192, typed=True)
-def _first_seen(value: Hashable) -> Hashable:
-    return value

@@ -1,8 +1,16 @@
 """The base of every record, and the metadata that Kubernetes objects share."""
 
+from collections.abc import Callable, Hashable
 from datetime import datetime
+from functools import lru_cache
+from typing import TypeVar
 
 from msgspec import Struct
+
+_T = TypeVar("_T", bound=Hashable)
+
+# Returns the one copy of an equal value, for the replicas of a workload, and the nodes of a kind, have the same ones.
+interned: Callable[[_T], _T] = lru_cache(maxsize=8192, typed=True)(lambda value: value)
 
 
 class Record(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from operator import add, sub
 from typing import NamedTuple
 
 from gresgate.core.mig.gpu_node import GpuNode, Place
@@ -151,11 +152,17 @@ class Inventory:
         self.topology.update_pod(pod_uid, new)
         if old:
             del self._pods_on[old.node][pod_uid]
+            if node := self.nodes.get(old.node):
+                node.count(old.pod, sub)
         if new:
             self._pods_on[new.node][pod_uid] = new.pod
-        if not (old and new and (old.node, old.pod.demand) == (new.node, new.pod.demand)):
-            for name in {placed.node for placed in (old, new) if placed}:
-                self._refresh(name)
+            if node := self.nodes.get(new.node):
+                node.count(new.pod, add)
+        is_same_node = old and new and old.node == new.node
+        if old and not is_same_node:
+            self._refresh(old.node)
+        if new and not (old and is_same_node and old.pod.demand == new.pod.demand):
+            self._refresh(new.node)
 
     def _refresh(self, name: str) -> None:
         self._changed_at.pop(name, None)

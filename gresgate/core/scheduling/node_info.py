@@ -1,8 +1,7 @@
 """One node, with the pods on it and the free slots of its GPUs."""
 
 import math
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from gresgate.core.mig.geometry import Layout, layout_of
@@ -10,7 +9,7 @@ from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuState, Place, Re
 from gresgate.core.mig.packing import Packing, can_pack, pack
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
-from gresgate.core.objects.records import Metadata
+from gresgate.core.objects.records import Metadata, interned
 
 _PACKINGS_KEPT = 32
 _IN_NO_POOL = GpuNode(Metadata(), GpuNodeSpec(in_slurm=False))
@@ -27,8 +26,12 @@ class Requests(NamedTuple):
 
     @classmethod
     def of(cls, pods: Iterable[Pod]) -> "Requests":
-        demands = (pod.demand for pod in pods)
-        return cls(*map(sum, zip(*((d.millicpus, d.memory, d.gpus, d.tpus, 1) for d in demands), strict=True)))
+        return cls(*map(sum, zip(*map(_requests, pods), strict=True)))
+
+
+def _requests(pod: Pod) -> tuple[int, ...]:
+    demand = pod.demand
+    return demand.millicpus, demand.memory, demand.gpus, demand.tpus, 1
 
 
 class NodeInfo:
@@ -43,16 +46,22 @@ class NodeInfo:
         self.owners = tuple(dict.fromkeys(allocation.pod.uid for allocation in record.spec.allocations))
         # The GPUs as they would be once all of our pods had left, as the ledger has them, and with what is assumed.
         emptied, taken = self.emptied_gpus(), {p.place for p in (*record.spec.allocations, *record.status.slices)}
-        self.emptied = _shared(tuple(emptied.values()))
+        self.emptied = interned(tuple(emptied.values()))
         self.recorded = {} if self.closed else _plus(emptied, taken - self._foreign())
         self.gpus = self.recorded
         self._assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
 
+    def count(self, pod: Pod, operation: Callable[[int, int], int]) -> None:
+        """Adds or subtracts the requests of a pod that has come or gone."""
+        if self._requested:
+            self._requested = Requests._make(map(operation, self._requested, _requests(pod)))
+
     def refresh(self, assumed: Mapping[str, tuple[Place, ...]]) -> None:
-        """Takes note that its pods have changed. `assumed` has the slices of those that are on their way."""
-        self._requested = None
+        """Takes in the slices of the pods that are on their way."""
+        if not (assumed or self._assumed):
+            return
         if (assumed := {uid: places for uid, places in assumed.items() if uid not in self.owners}) != self._assumed:
             self._assumed, self._packings = assumed, {}
             self.gpus = _plus(self.recorded, (place for places in assumed.values() for place in places))
@@ -101,12 +110,6 @@ class NodeInfo:
             gpus = {uuid: gpu for uuid, gpu in self.gpus.items() if uuid not in barred}
             self._packings[profiles, barred] = pack(gpus, profiles)
         return self._packings[profiles, barred]
-
-
-@lru_cache(maxsize=256)
-def _shared(layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
-    """Returns one copy for all the nodes of a kind."""
-    return layouts
 
 
 def _empty_gpus(record: GpuNode) -> dict[str, Layout]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gresgate.core import names
 from gresgate.core.objects.constraints import Spread
 from gresgate.core.objects.pod import Pod
-from gresgate.core.objects.volumes import Volume
+from gresgate.core.objects.volumes import Storage, Volume
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.refusal import Refusal
 from gresgate.core.scheduling.topology import SpreadQuery, Topology
@@ -27,15 +27,16 @@ class Context(NamedTuple):
 
 
 def context_of(pod: Pod, cluster: Inventory) -> Context:
-    namespace, storage, pools = pod.ref.namespace, cluster.storage, cluster.gpu_pools.values()
-    problems = (storage.why_unusable(namespace, name) for name in pod.constraints.volumes)
-    volumes = (storage.volume_of(namespace, name) for name in pod.constraints.volumes)
+    namespace, topology, pools = pod.ref.namespace, cluster.topology, cluster.gpu_pools.values()
+    volume_problem, volumes = _volumes_of(pod, cluster.storage) if pod.constraints.volumes else ("", [])
+    may_be_repelled = pod.constraints.anti_affinity or topology.anti_affinity
+    spread = pod.constraints.spread
     return Context(
-        volume_problem=next(filter(None, problems), ""),
-        volumes=[volume for volume in volumes if volume and volume.node_affinity],
+        volume_problem=volume_problem,
+        volumes=volumes,
         pools_of_others=[p.key for p in pools if p.spec.provision and namespace not in p.spec.provision.namespaces],
-        repelled_from=_by_key(_repelled_from(pod, cluster.topology)),
-        crowded=_by_key(pair for each in pod.constraints.spread for pair in _crowded(pod, each, cluster.topology)),
+        repelled_from=_by_key(_repelled_from(pod, topology)) if may_be_repelled else {},
+        crowded=_by_key(pair for each in spread for pair in _crowded(pod, each, topology)) if spread else {},
         refusal=cluster.refusals.get(pod.signature) if cluster.refusals else None,
     )
 
@@ -43,6 +44,13 @@ def context_of(pod: Pod, cluster: Inventory) -> Context:
 def can_preempt(pod: Pod, other: Pod) -> bool:
     """Says whether kube-scheduler could preempt the other pod for this one. The extender vetoes that for ours."""
     return not other.ours and other.priority < pod.priority
+
+
+def _volumes_of(pod: Pod, storage: Storage) -> tuple[str, list[Volume]]:
+    """Returns why a volume is not ready, if one is not, and the volumes that only some nodes can mount."""
+    problems = (storage.why_unusable(pod.ref.namespace, name) for name in pod.constraints.volumes)
+    volumes = (storage.volume_of(pod.ref.namespace, name) for name in pod.constraints.volumes)
+    return next(filter(None, problems), ""), [volume for volume in volumes if volume and volume.node_affinity]
 
 
 def _repelled_from(pod: Pod, topology: Topology) -> Iterator[tuple[str, str]]:

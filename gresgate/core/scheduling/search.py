@@ -63,13 +63,14 @@ class Search:
 
     def best(self, among: Collection[str]) -> Placement | None:
         """Returns the tightest packing."""
-        fits = islice(self.fits(among), _NODES_COMPARED if len(self._pod.demand.slices) > 1 else 1)
-        return min(fits, key=lambda placement: (placement.cost, placement.node), default=None)
+        if len(self._pod.demand.slices) <= 1:
+            return next(self.fits(among), None)
+        return min(islice(self.fits(among), _NODES_COMPARED), key=attrgetter("cost", "node"), default=None)
 
     def best_preferred(self, among: Collection[str]) -> Placement | None:
         """Puts the pod's preferred affinity before packing, which takes a look at every node."""
         if len(among) > _NODES_COMPARED and not self._pod.rules.preferred:
-            return self.best(set(among))
+            return self.best(frozenset(among))
         liking, nodes = self._pod.rules.liking, self._cluster.nodes
         fits = filter(None, map(self.fit, among))
         return min(fits, key=lambda fit: (-liking(nodes[fit.node].node), fit.cost, fit.node), default=None)
