@@ -21,6 +21,7 @@ from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 
 _WAITING_A_NODE, _LONGEST = 2, 120
+_VALUES = {"mig": {"reserveAfterSeconds": 5}}  # so that a small run need not wait two minutes for its reservation
 
 
 class _Site:
@@ -53,7 +54,10 @@ class _Site:
         await clear(self._kube, "mig")
 
     async def fill(self) -> None:
-        """Fills the cluster. The controller manager goes, for it would make no difference but its load."""
+        """Fills the cluster, and waits for all the writes that the waiting pods are due.
+
+        The controller manager goes, for it would make no difference but its load.
+        """
         for process in ("gresgate-0", "controller-manager"):
             self.lab.processes.stop(process)
         await empty_ledgers(self._kube)
@@ -71,7 +75,11 @@ class _Site:
         async def all_have_a_reason() -> bool:
             return self.lab.metric("gresgate_waiting_pods", reason=Reason.NO_SLICE_FREE) == self.waiting
 
+        async def has_reserved() -> bool:
+            return any(record.spec.reservation for record in await self._kube.all(paths.GPU_NODES, GpuNode))
+
         await until(all_have_a_reason, "every waiting pod to be told why", pause=2)
+        await until(has_reserved, "the first waiting pod to reserve a GPU", pause=2)
 
     async def until_idle(self) -> None:
         async def is_idle() -> bool:
@@ -132,7 +140,7 @@ class _Site:
 
 
 def measure(nodes: int, rounds: int, rest_seconds: float, say: Callable[[str], object]) -> Report:
-    shape = Shape(0, 0, slurm="none", least_node_grace_seconds=fabric.NODE_GRACE_SECONDS)
+    shape = Shape(0, 0, slurm="none", values=_VALUES, least_node_grace_seconds=fabric.NODE_GRACE_SECONDS)
     say(f"Starting two control planes, with {nodes} and {nodes // 10} nodes")
     with startup.temporary(shape) as large, startup.temporary(shape) as small:
         return asyncio.run(_measure({large: nodes, small: nodes // 10}, rounds, rest_seconds, say))
