@@ -21,6 +21,7 @@ from gresgate.core.objects import profiles
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.sections import Rule, Section
+from gresgate.core.slurm.loan_settings import LoanSettings
 from gresgate.core.slurm.tenants import Tenant, UserName
 from gresgate.documents import documents_in
 
@@ -120,6 +121,7 @@ class SlurmSettings(Section):
     exempt_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ("kube-system",)
     register_nodes: Flag = False
     tenants: dict[Annotated[str, formats.NAMESPACE], Tenant] = {}
+    loans: LoanSettings | None = None
 
     rules = (
         Rule(
@@ -192,6 +194,8 @@ class Settings(Section):
     mig: MigSettings = MigSettings()
     slurm: SlurmSettings | None = None
     pools: PoolSettings = PoolSettings()
+    # Those that are no Slurm tenants, and whose whole GPUs come from the agent.
+    whole_gpu_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ()
 
     @field_validator("slurm", mode="before")
     @classmethod
@@ -200,9 +204,13 @@ class Settings(Section):
 
     @property
     def policy(self) -> Policy:
-        mig, providers = self.mig, self.pools.providers
         return Policy(
-            self.installation, frozenset(mig.profiles), providers, mig.reserve_after_seconds, mig.unschedulable_seconds
+            self.installation,
+            frozenset(self.mig.profiles),
+            self.pools.providers,
+            self.mig.reserve_after_seconds,
+            self.mig.unschedulable_seconds,
+            self.slurm.loans if self.slurm else None,
         )
 
     def tenant(self, namespace: str) -> Tenant | None:

@@ -6,6 +6,8 @@ FORMAT = 1  # of the JSON in our annotations, job comments and the agent's file
 
 NAMESPACE = "gresgate-system"  # unless the chart is installed elsewhere
 SCHEDULER = "gresgate"
+WHOLE_GPU_SCHEDULER = "gresgate-whole-gpus"  # the profile that also ignores nvidia.com/gpu
+SCHEDULERS = (SCHEDULER, WHOLE_GPU_SCHEDULER)
 GATE = "gresgate.io/admission"
 ADMITTED = "gresgate.io/Admitted"
 
@@ -32,6 +34,8 @@ NEEDS_JOB = "gresgate.io/needs-job"
 JOB = "gresgate.io/slurm-job"
 TICKET = "gresgate.io/slurm-ticket"  # a JobMembership: the pod's place in its job
 GRANTED_NODE = "gresgate.io/slurm-node"
+GRANT = "gresgate.io/slurm-grant"  # a Grant: its job's GPUs and time limit, where the node's pool needs them
+AWAITS_LOAN = "gresgate.io/awaits-loan"  # the node on which its job runs, or empty once that job is given back
 RUN = "gresgate.io/slurm-run"
 SETBACK = "gresgate.io/slurm-setback"  # Retries: the jobs that the pod has given back
 BRAKE = "gresgate.io/brake"
@@ -52,7 +56,8 @@ CLAIM_REFERENCE = "gresgate-mig"  # our entry in a pod's spec.resourceClaims
 CLAIM_PREFIX = "gresgate-mig-"  # of the names of our ResourceClaims
 
 MIG_PREFIX = "nvidia.com/mig-"
-WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
+NVIDIA_GPU = "nvidia.com/gpu"
+WHOLE_GPUS = (NVIDIA_GPU, "amd.com/gpu")
 SHARED_GPU = "nvidia.com/gpu.shared"
 TPU = "google.com/tpu"
 

@@ -18,6 +18,7 @@ class Reason(StrEnum):
     VOLUME_NOT_READY = "VolumeNotReady"
     NO_NODE_FITS = "NoNodeFits"
     UNSCHEDULABLE = "Unschedulable"
+    NO_GPU_FREE = "NoGpuFree"
 
     SLURM_PENDING = "SlurmPending"
     SLURM_UNREACHABLE = "SlurmUnreachable"
@@ -29,6 +30,11 @@ class Reason(StrEnum):
     GANG_INCOMPLETE = "GangIncomplete"
     GRANTED_NODE_UNFIT = "GrantedNodeUnfit"
     JOB_GIVEN_BACK = "JobGivenBack"
+
+    LOAN_PENDING = "LoanPending"
+    LOANS_AT_LIMIT = "LoansAtLimit"
+    LOAN_FAILED = "LoanFailed"
+    NO_LOAN_POSSIBLE = "NoLoanPossible"
 
     POOL_PROVISIONING = "PoolProvisioning"
     POOL_NOT_ALLOWED = "PoolNotAllowed"
@@ -54,6 +60,7 @@ class Reason(StrEnum):
     JOB_LABEL_LOST = "JobLabelLost"
     GANG_TIMED_OUT = "GangTimedOut"
     SLICE_LOST = "SliceLost"
+    LOAN_ENDED = "LoanEnded"
 
     # Only in explanations.
     NOT_SEEN = "NotSeenYet"

@@ -28,8 +28,8 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: The slices of one node. gresgate makes one for each node that
-          a GpuPool selects.
+        description: The GPUs of one node. gresgate makes one for each node that a
+          GpuPool selects.
         type: object
         properties:
           metadata:
@@ -47,7 +47,7 @@ spec:
               allocations:
                 type: array
                 items:
-                  description: A slice that belongs to a pod.
+                  description: A slice or a whole GPU that belongs to a pod.
                   type: object
                   required:
                   - gpu
@@ -88,6 +88,10 @@ spec:
                       type: string
                     attempt:
                       type: string
+                    job:
+                      type: integer
+                    bootId:
+                      type: string
               reservation:
                 description: GPUs that are left to drain for a pod that has waited
                   long.
@@ -115,6 +119,62 @@ spec:
                       type: string
               leaving:
                 type: boolean
+              wholeGpus:
+                type: boolean
+              onDemand:
+                type: boolean
+              slurm:
+                description: How Slurm sees a node whose whole GPUs the agent hands
+                  out.
+                type: object
+                properties:
+                  count:
+                    type: integer
+                  order:
+                    enum:
+                    - DeviceFile
+                    - PCI
+                    type: string
+                  slurmdStartTime:
+                    type: integer
+              loans:
+                type: array
+                items:
+                  description: A GPU that a Slurm job of gresgate's holds, so that
+                    it can be carved.
+                  type: object
+                  required:
+                  - gpu
+                  - job
+                  - uid
+                  - attempt
+                  - bootId
+                  - state
+                  properties:
+                    gpu:
+                      type: string
+                    job:
+                      type: integer
+                    uid:
+                      type: string
+                    attempt:
+                      type: string
+                    bootId:
+                      type: string
+                    state:
+                      enum:
+                      - Granted
+                      - Open
+                      - Returning
+                      type: string
+                    restarts:
+                      type: integer
+                    endTime:
+                      type: integer
+                    ended:
+                      type: string
+              epilogTriedSince:
+                type: integer
           status:
             description: Written by the node's agent.
             type: object
@@ -183,11 +243,19 @@ spec:
                       type: string
                     problem:
                       type: string
+                    whole:
+                      type: boolean
+                    fixed:
+                      type: string
+                    busId:
+                      type: string
+                    minor:
+                      type: integer
               slices:
                 type: array
                 items:
-                  description: A slice that the hardware holds. One with no pod was
-                    not made by gresgate.
+                  description: A slice that the hardware holds, or a GPU that a pod
+                    holds whole. One with no pod was not made by gresgate.
                   type: object
                   required:
                   - gpu
@@ -227,3 +295,9 @@ spec:
                       type: string
                     fatal:
                       type: boolean
+              fenced:
+                type: array
+                items:
+                  type: string
+              epilogRanSince:
+                type: integer

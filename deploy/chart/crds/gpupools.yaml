@@ -50,7 +50,13 @@ spec:
 
 
               With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool''s
-              nodes and carves them.'
+              nodes and carves them. With
+
+              `mig: OnDemand`, a GPU is whole until a slice pod needs it. With that
+              or `wholeGpus: Agent`, gresgate''s agent hands
+
+              out whole GPUs in place of a device plugin. `gpuOrder` says how Slurm
+              numbers a node''s GPUs.'
             type: object
             properties:
               nodeSelector:
@@ -87,6 +93,7 @@ spec:
                 enum:
                 - Dynamic
                 - None
+                - OnDemand
                 type: string
               provision:
                 description: 'Creates cloud pools for the gated pods of these namespaces.
@@ -190,6 +197,16 @@ spec:
                     type: boolean
                   paused:
                     type: boolean
+              wholeGpus:
+                enum:
+                - Agent
+                - DevicePlugin
+                type: string
+              gpuOrder:
+                enum:
+                - DeviceFile
+                - PCI
+                type: string
           status:
             description: 'The totals of the pool''s nodes.
 

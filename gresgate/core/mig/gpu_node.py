@@ -1,11 +1,16 @@
-"""The GpuNode resource: the ledger of one node's slices, and its agent's report. Its CRD is generated from here."""
+"""The GpuNode resource: the ledger of one node's GPUs, and its agent's report. Its CRD is generated from here."""
 
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import field
 
+from gresgate.core.objects.demand import WHOLE
 from gresgate.core.objects.pod import PodRef
 from gresgate.core.objects.records import Record, Resource
+
+GpuOrder = Literal["PCI", "DeviceFile"]
+_EVERY_SLOT = 16  # more than any GPU has
 
 
 class Profile(Record, frozen=True):
@@ -30,12 +35,20 @@ class Model(Record, frozen=True, cache_hash=True):
 
 
 class Place(Record, frozen=True):
-    """Identifies a slice. MIG UUIDs cannot, for they repeat when slices are made again."""
+    """Identifies a slice or a whole GPU. MIG UUIDs cannot, for they repeat when slices are made again."""
 
     gpu: str
     profile: str
     start: int
     size: int
+
+    @staticmethod
+    def whole(gpu: str) -> "Place":
+        return Place(gpu, WHOLE, 0, _EVERY_SLOT)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.profile == WHOLE
 
     @property
     def mask(self) -> int:
@@ -50,12 +63,34 @@ class Place(Record, frozen=True):
 
 
 class Allocation(Place, frozen=True):
-    """A slice that belongs to a pod."""
+    """A slice or a whole GPU that belongs to a pod."""
 
     pod: PodRef
     containers: tuple[str, ...]
     claim: str  # the name of the pod's ResourceClaim
     attempt: str  # new for each try to bind, so that a sweep that saw an older one fails
+    job: int | None = None  # the Slurm job that holds the GPU: the pod's own for a whole GPU, a loan for a slice
+    boot_id: str = ""  # set with `job`, for a reboot takes the fence away and may renumber the GPUs
+
+
+class LoanState(StrEnum):
+    GRANTED = "Granted"  # the agent is to put up the fence
+    OPEN = "Open"  # the job still ran behind its fence, so MIG goes on and the GPU takes slices
+    RETURNING = "Returning"  # for good: MIG goes off once the GPU is empty, and then the fence comes down
+
+
+class Loan(Record, frozen=True):
+    """A GPU that a Slurm job of gresgate's holds, so that it can be carved."""
+
+    gpu: str
+    job: int
+    uid: str  # as in the job's tag, for job ids are reused
+    attempt: str  # new for each run of the job
+    boot_id: str
+    state: LoanState
+    restarts: int = 0
+    end_time: int = 0  # 0 if it has no time limit
+    ended: str = ""  # how Slurm ended it. Its pods must go.
 
 
 class Reservation(Record, frozen=True):
@@ -66,19 +101,36 @@ class Reservation(Record, frozen=True):
     gpus: tuple[str, ...]
 
 
+class SlurmGpus(Record, frozen=True):
+    """How Slurm sees a node whose whole GPUs the agent hands out."""
+
+    count: int = 0
+    order: GpuOrder | None = None
+    slurmd_start_time: int = 0  # 0 on an external node
+
+
 class GpuNodeSpec(Record, frozen=True):
     """Written by the gresgate service."""
 
     pool: str = ""
-    carve: bool = False
+    carve: bool = False  # MIG is on for every GPU
     in_slurm: bool | None = None  # unset until Slurm has answered
     allocations: tuple[Allocation, ...] = ()
     reservation: Reservation | None = None
     leaving: bool = False  # its pool no longer selects it, and it stays until it is empty
+    whole_gpus: bool = False  # the agent hands out whole GPUs
+    on_demand: bool = False  # MIG is on only for a GPU that has slices or an open loan
+    slurm: SlurmGpus | None = None
+    loans: tuple[Loan, ...] = ()
+    epilog_tried_since: int = 0  # the `slurmdStartTime` after which a loan was ended to see the Epilog run
+
+    @property
+    def has_slices(self) -> bool:
+        return self.carve or self.on_demand
 
 
 class Slice(Place, frozen=True):
-    """A slice that the hardware holds. One with no pod was not made by gresgate."""
+    """A slice that the hardware holds, or a GPU that a pod holds whole. One with no pod was not made by gresgate."""
 
     pod_uid: str = ""
     prepared: bool = False
@@ -98,6 +150,11 @@ class Gpu(Record, frozen=True):
     model: str
     state: GpuState
     problem: str = ""
+    # The rest is reported only where the agent hands out whole GPUs. There a GPU is Ready in either mode.
+    whole: bool = False  # MIG is off
+    fixed: str = ""  # why it cannot change its mode now
+    bus_id: str = ""  # on the PCI bus, in a form that sorts
+    minor: int | None = None  # of its device file
 
 
 class Fault(Record, frozen=True):
@@ -118,10 +175,12 @@ class GpuNodeStatus(Record, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     slices: tuple[Slice, ...] = ()
     faults: tuple[Fault, ...] = ()
+    fenced: tuple[str, ...] = ()  # the attempts, of allocations and loans, for which a fence is up
+    epilog_ran_since: int = 0  # the spec's `slurmdStartTime`, once gresgate's Epilog has run after it
 
 
 class GpuNode(Resource, frozen=True):
-    """The slices of one node. gresgate makes one for each node that a GpuPool selects."""
+    """The GPUs of one node. gresgate makes one for each node that a GpuPool selects."""
 
     spec: GpuNodeSpec = field(default_factory=GpuNodeSpec)
     status: GpuNodeStatus = field(default_factory=GpuNodeStatus)

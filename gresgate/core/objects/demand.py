@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
 
@@ -15,11 +16,12 @@ from gresgate.core.objects.quantities import amount, count, mebibytes
 from gresgate.core.objects.records import Record
 
 MAX_SLICES = 128  # sixteen GPUs of eight: more than any node holds
+WHOLE = "whole"  # stands for the profile of a whole GPU
 _LONGEST_REMEMBERED = 4096
 
 
 class SliceRequest(Record, frozen=True):
-    """One slice, and the containers that see it. They never run at the same time."""
+    """One slice or whole GPU, and the containers that see it. They never run at the same time."""
 
     profile: str
     containers: tuple[str, ...]
@@ -33,6 +35,7 @@ class Demand(Record, frozen=True, cache_hash=True):
     tpus: int = 0
     shared_gpus: int = 0  # time-sliced, which no Slurm job can stand for
     memory: int = 0  # in bytes, as the scheduler counts it
+    whole_gpus: tuple[SliceRequest, ...] = ()  # `gpus` one by one, if the agent could hand them all out
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -43,6 +46,8 @@ class Demand(Record, frozen=True, cache_hash=True):
         return bool(self.gpus or self.slices)
 
     def spell_slices(self) -> str:
+        if self.whole_gpus and not self.slices:
+            return "a whole GPU" if len(self.whole_gpus) == 1 else f"{len(self.whole_gpus)} whole GPUs"
         return " + ".join(name if n == 1 else f"{n} x {name}" for name, n in Counter(self.profiles).items())
 
 
@@ -57,14 +62,17 @@ def demand_of(spec: PodSpec) -> Demand:
 
 def _demand(asking: bytes) -> Demand:
     spec = msgspec.json.decode(asking, type=PodSpec)
+    gpus = sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS)
+    are_all_nvidias = 0 < gpus == _total(spec, names.NVIDIA_GPU) <= MAX_SLICES
     return Demand(
         millicpus=math.ceil(_total(spec, "cpu") * 1000),
         mebibytes=mebibytes(_total(spec, "memory")),
-        gpus=sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS),
+        gpus=gpus,
         slices=_slices(spec),
         tpus=math.ceil(_total(spec, names.TPU)),
         shared_gpus=math.ceil(_total(spec, names.SHARED_GPU)),
         memory=math.ceil(_total(spec, "memory")),
+        whole_gpus=_devices(spec, _whole_gpus) if are_all_nvidias else (),
     )
 
 
@@ -87,24 +95,32 @@ def _total(spec: PodSpec, resource: str) -> Fraction:
 
 
 def _slices(spec: PodSpec) -> tuple[SliceRequest, ...]:
-    """Lists the pod's slices.
+    slices = _devices(spec, _profiles)
+    if len(slices) > MAX_SLICES:
+        raise Invalid(f"the pod asks for {len(slices)} slices, and no node holds more than {MAX_SLICES}")
+    return slices
 
-    An init container borrows the slices of containers that start after it, as it would from a device plugin.
+
+def _devices(spec: PodSpec, profiles_of: Callable[[Container], list[str]]) -> tuple[SliceRequest, ...]:
+    """Lists the pod's slices or whole GPUs.
+
+    An init container borrows those of containers that start after it, as it would from a device plugin.
     """
     sidecars = [c for c in spec.init_containers if c.restart_policy == "Always"]
-    kept = [SliceRequest(profile, (c.name,)) for c in sidecars for profile in _profiles(c)]
-    lendable = [(profile, [c.name]) for c in spec.containers for profile in _profiles(c)]
+    kept = [SliceRequest(profile, (c.name,)) for c in sidecars for profile in profiles_of(c)]
+    lendable = [(profile, [c.name]) for c in spec.containers for profile in profiles_of(c)]
     for container in spec.init_containers:
-        for profile in () if container in sidecars else _profiles(container):
+        for profile in () if container in sidecars else profiles_of(container):
             lender = next((users for p, users in lendable if p == profile and container.name not in users), None)
             if lender is None:
                 lendable.append((profile, [container.name]))
             else:
                 lender.append(container.name)
-    slices = (*kept, *(SliceRequest(profile, tuple(users)) for profile, users in lendable))
-    if len(slices) > MAX_SLICES:
-        raise Invalid(f"the pod asks for {len(slices)} slices, and no node holds more than {MAX_SLICES}")
-    return slices
+    return *kept, *(SliceRequest(profile, tuple(users)) for profile, users in lendable)
+
+
+def _whole_gpus(container: Container) -> list[str]:
+    return [WHOLE] * min(math.ceil(amount(container.resources.asked.get(names.NVIDIA_GPU, 0))), MAX_SLICES)
 
 
 def _profiles(container: Container) -> list[str]:

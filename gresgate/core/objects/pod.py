@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.constraints import Constraints, Labels
-from gresgate.core.objects.demand import Demand, demand_of
+from gresgate.core.objects.demand import Demand, SliceRequest, demand_of
 from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.records import OwnerReference, Record, interned
@@ -58,6 +58,15 @@ class Run(Record, frozen=True, omit_defaults=False):
     v: int = names.FORMAT
 
 
+class Grant(Record, frozen=True, omit_defaults=False):
+    """What a pod's running job holds on its node, and for how long."""
+
+    gpus: tuple[int, ...] = ()  # by Slurm's index
+    seconds: int = 0  # the job's time limit. This and `end_time` are 0 if it has none.
+    end_time: int = 0
+    v: int = names.FORMAT
+
+
 class Retries(Record, frozen=True, omit_defaults=False):
     """How often a waiting pod has lost a job, when last, and the nodes that could not take it."""
 
@@ -84,7 +93,7 @@ class Pod(Record, frozen=True):
     priority: int = 0
     demand: Demand = Demand()
     rules: NodeRules = NodeRules()
-    claim: str = ""  # the name of its ResourceClaim, which only a pod with carved slices has
+    claim: str = ""  # the name of its ResourceClaim, if the agent hands it slices or whole GPUs
     node: str = ""
     finished: bool = False
     gates: tuple[str, ...] = ()
@@ -114,6 +123,9 @@ class Pod(Record, frozen=True):
     labels: Labels = ()
     constraints: Constraints = Constraints()
     awaits_sandbox: bool = False  # which its kubelet makes once it has prepared the ResourceClaims
+
+    grant: Grant | None = None  # outlasts its job, as a sign of what the next will be
+    awaits_loan_on: str | None = None  # set while it waits for a loan: its job's node, or "" if it has no job
 
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
@@ -151,6 +163,8 @@ class Pod(Record, frozen=True):
             job=int(job) if job.isdecimal() else None,
             ticket=_read(meta.annotations.get(names.TICKET), JobMembership),
             granted_node=meta.annotations.get(names.GRANTED_NODE, ""),
+            grant=_read(meta.annotations.get(names.GRANT), Grant),
+            awaits_loan_on=meta.annotations.get(names.AWAITS_LOAN),
             run=_read(meta.annotations.get(names.RUN), Run),
             setback=_read(meta.annotations.get(names.SETBACK), Retries) or _NO_RETRIES,
             brake=meta.labels.get(names.BRAKE, ""),
@@ -167,8 +181,26 @@ class Pod(Record, frozen=True):
 
     @property
     def ours(self) -> bool:
-        """Whether the webhook gated it: it needs a job, a pool or carved slices."""
+        """Whether the webhook gated it: it needs a job, a pool or the agent."""
         return self.needs_job or self.needs_pool or bool(self.claim)
+
+    @property
+    def devices(self) -> tuple[SliceRequest, ...]:
+        """What the agent hands it: slices or whole GPUs, and never both."""
+        return (self.demand.slices or self.demand.whole_gpus) if self.claim else ()
+
+    @property
+    def needs_slices(self) -> bool:
+        return bool(self.claim and self.demand.slices)
+
+    @property
+    def needs_whole_gpus(self) -> bool:
+        """Whether the agent, and no device plugin, hands it whole GPUs."""
+        return bool(self.claim) and not self.demand.slices
+
+    @property
+    def awaits_loan(self) -> bool:
+        return self.awaits_loan_on is not None and self.awaits_node and not self.granted_node
 
     @property
     def gated(self) -> bool:

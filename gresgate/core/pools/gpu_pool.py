@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
-from gresgate.core.mig.gpu_node import Model
+from gresgate.core.mig.gpu_node import GpuOrder, Model
 from gresgate.core.objects.demand import Demand
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.records import Record, Resource
@@ -16,12 +16,20 @@ from gresgate.core.pools.provision import MachineSize, Provision
 class GpuPoolSpec(Record, frozen=True):
     """Which nodes the pool adopts or creates.
 
-    With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them.
+    With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them. With
+    `mig: OnDemand`, a GPU is whole until a slice pod needs it. With that or `wholeGpus: Agent`, gresgate's agent hands
+    out whole GPUs in place of a device plugin. `gpuOrder` says how Slurm numbers a node's GPUs.
     """
 
     node_selector: LabelSelector | None = None
-    mig: Literal["Dynamic", "None"] = "None"
+    mig: Literal["Dynamic", "OnDemand", "None"] = "None"
     provision: Provision | None = None
+    whole_gpus: Literal["DevicePlugin", "Agent"] = "DevicePlugin"
+    gpu_order: GpuOrder | None = None
+
+    @property
+    def agent_has_whole_gpus(self) -> bool:
+        return self.mig == "OnDemand" or (self.whole_gpus == "Agent" and self.mig == "None")
 
 
 class GpuPoolStatus(Record, frozen=True, omit_defaults=False):
@@ -54,7 +62,7 @@ class GpuPool(Resource, frozen=True):
         A carved pool serves slices, and any other serves whole GPUs or TPUs.
         """
         provision = self.spec.provision
-        if provision is None or namespace not in provision.namespaces:
+        if provision is None or namespace not in provision.namespaces or self.spec.agent_has_whole_gpus:
             return None
         if bool(demand.slices) != (self.spec.mig == "Dynamic"):
             return None

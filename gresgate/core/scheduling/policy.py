@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from gresgate.core.slurm.loan_settings import LoanSettings
+
 
 class Policy(NamedTuple):
     installation: str
@@ -10,3 +12,4 @@ class Policy(NamedTuple):
     providers: Collection[str]
     reserve_after_seconds: float
     unschedulable_seconds: float
+    loans: LoanSettings | None = None

@@ -17,6 +17,7 @@ _OTHER_FLAGS = {"COMPLETING", "LAUNCH_FAILED", "REQUEUED", "REQUEUE_HOLD", "REQU
     *("RESIZING", "REVOKED", "RESV_DEL_HOLD", "SIGNALING", "STAGE_OUT", "UPDATE_DB", "EXPEDITING")
 }
 _NOBODY = 99  # the uid that Slurm 24.11 gives the job of a user whom it cannot resolve
+LOAN = "gresgate:loan"  # in place of the owner's name, which no pod can have
 _KNOWN = {"PENDING", "RUNNING", "SUSPENDED"} | _ENDED | _UNSETTLED | _OTHER_FLAGS
 
 
@@ -47,6 +48,10 @@ class Tag(Record, frozen=True, omit_defaults=False, rename={"installation": "gre
     gang: bool = False  # other pods than the owner may be using it
     v: int = names.FORMAT
 
+    @property
+    def is_loan(self) -> bool:
+        return self.owner.name == LOAN
+
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()
 
@@ -74,6 +79,7 @@ class Job(Record, frozen=True):
     submit_time: int = 0
     preemptible: bool = True
     tag_is_command: bool = False  # as in the jobs that we submit through slurmrestd, but not in a copied comment
+    gpus: dict[str, tuple[int, ...]] = {}  # the indices that it holds on each node, while it runs
 
     @property
     def phase(self) -> Phase:

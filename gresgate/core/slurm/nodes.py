@@ -15,6 +15,7 @@ class SlurmNode(Record, frozen=True):
     gres: tuple[Gres, ...] = ()
     reason: str = ""
     features: tuple[str, ...] = ()
+    slurmd_start_time: int = 0  # by the node's clock. A reconfigure starts slurmd again.
 
     @property
     def external(self) -> bool:

@@ -40,6 +40,8 @@ _ALLOWS_ALL = "to allow whatever Slurm allows the user"
 Mebibytes = Annotated[int, _SIZE, PlainSerializer(lambda size: f"{size}Mi")]
 Minutes = Annotated[int, _TIME, BeforeValidator(_unless_in_seconds)]
 UserName = Annotated[str, _USER]
+SlurmName = Annotated[str, _NAME]
+PartitionName = Annotated[str, _PARTITION]
 _Allowed = Annotated[tuple[str, ...] | None, ListOf(_NAME, _ALLOWS_ALL)]
 
 
@@ -62,6 +64,7 @@ class Tenant(Section):
     all_pods: Flag = False
     mig: Annotated[Literal["Dynamic", "Static"], one_of("Dynamic", "Static")] = "Dynamic"
     isolation: Annotated[Isolation, one_of(*get_args(Isolation))] = "User"
+    whole_gpus: Annotated[Literal["DevicePlugin", "Agent"], one_of("DevicePlugin", "Agent")] = "DevicePlugin"
 
     rules = (
         Rule(
