@@ -6,9 +6,10 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 _CARRIED = Path(__file__).with_name("repository")
 _ROOT = _CARRIED if _CARRIED.exists() else _PACKAGE.parent
-_FILES = ("Dockerfile", "LICENSE", "README.md", "pyproject.toml", "docs/install.md")
+_FILES = ("Dockerfile", "LICENSE", "README.md", "pyproject.toml", "docs/install.md", "deploy/slurm/gresgate-epilog")
 
 CHART = _ROOT / "deploy/chart"
+EPILOG = _ROOT / "deploy/slurm/gresgate-epilog"
 INSTALL_GUIDE = _ROOT / "docs/install.md"
 
 
