@@ -13,6 +13,7 @@ NAMESPACE = names.NAMESPACE
 KILL_WAIT_SECONDS = 5
 # Accounts that every Linux has. slurmrestd may not be SlurmUser, and a tenant should have no privilege.
 SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"
+SHARED_USER, LOAN_USER = "sys", "lp"  # of tenant `shared`, and of the loans
 POOL_LABEL = "lab.gresgate.io/mig"
 REAL_NODE = "hpc-mig-0"  # of a site
 SERVICE_RANGE, API_SERVICE_ADDRESS = "10.96.0.0/24", "10.96.0.1"
@@ -21,7 +22,7 @@ STATIC_PROFILE, STATIC_SLICES = "1g.10gb", 2
 
 class PlannedNode(Struct, frozen=True):
     name: str
-    gpus: Literal["carved", "whole", "static"]
+    gpus: Literal["carved", "whole", "static", "shared"]
     in_slurm: bool
     labels: dict[str, str] = {}
     taints: list[dict[str, str]] = []
@@ -47,6 +48,8 @@ class Shape(Struct, frozen=True):
     feature_gates: str = ""
     least_node_grace_seconds: int = 50  # Kubernetes' default
     site: bool = False
+    shared_nodes: int = 0
+    fence_seconds: int = 300  # how long the Epilog waits before it fails
 
     @property
     def node_grace_seconds(self) -> int:
@@ -65,6 +68,7 @@ class Shape(Struct, frozen=True):
             *(PlannedNode(f"hpc-{n}", "whole", True) for n in range(self.slurm_nodes)),
             *(PlannedNode(f"hpc-mig-{n}", "carved", True, pool) for n in range(self.slurm_mig_nodes)),
             *(PlannedNode(f"hpc-static-{n}", "static", True) for n in range(self.slurm_static_nodes)),
+            *(PlannedNode(f"shared-{n}", "shared", True, {POOL_LABEL: "shared"}) for n in range(self.shared_nodes)),
         ]
 
     @property
@@ -119,6 +123,10 @@ class Plan(Struct, frozen=True):
     @property
     def slurm_token(self) -> Path:
         return self.home / "slurm.token"
+
+    def root_of(self, node: str) -> Path:
+        """Returns the folder that stands for the node's root directory."""
+        return self.runtime / "private" / node
 
     def save(self) -> None:
         (self.home / "lab.json").write_bytes(msgspec.json.encode(self))
