@@ -128,6 +128,9 @@ class Plan(Struct, frozen=True):
         """Returns the folder that stands for the node's root directory."""
         return self.runtime / "private" / node
 
+    def fence_folder(self, node: str) -> Path:
+        return self.root_of(node) / "run/gresgate/fence"
+
     def save(self) -> None:
         (self.home / "lab.json").write_bytes(msgspec.json.encode(self))
 
