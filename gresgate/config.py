@@ -197,6 +197,14 @@ class Settings(Section):
     # Those that are no Slurm tenants, and whose whole GPUs come from the agent.
     whole_gpu_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ()
 
+    rules = (
+        Rule(
+            "wholeGpuNamespaces names a Slurm tenant; remove it there, and give the tenant wholeGpus: Agent",
+            lambda settings: not any(map(settings.tenant, settings.whole_gpu_namespaces)),
+            schema=None,
+        ),
+    )
+
     @field_validator("slurm", mode="before")
     @classmethod
     def _is_none_if_empty(cls, slurm: object) -> object:

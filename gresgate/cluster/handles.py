@@ -1,5 +1,9 @@
 """Bundles the caches and the writers that the extender and the reconcilers work with."""
 
+from contextlib import suppress
+
+from msgspec.structs import replace
+
 from gresgate.cluster.job_cache import JobCache
 from gresgate.cluster.ledger import Ledger
 from gresgate.cluster.pods import Pods
@@ -7,8 +11,9 @@ from gresgate.cluster.pool_claims import PoolClaims
 from gresgate.cluster.slurm_map import SlurmMap
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import SlurmSettings
+from gresgate.core.slurm.job_spec import JobSpec
 from gresgate.kube.client import Kube
-from gresgate.slurm.api import Slurm
+from gresgate.slurm.api import Refused, Slurm
 
 
 class Cluster:
@@ -25,6 +30,21 @@ class SlurmCluster:
         self.api = api
         self.settings = settings
         self.installation = installation
-        users = (tenant.user for tenant in settings.tenants.values())
+        users = (each.user for each in (*settings.tenants.values(), settings.loans) if each)
         self.jobs = JobCache(api, snapshot, installation, settings.poll_seconds, users)
         self.map = SlurmMap(api, snapshot, settings.node_poll_seconds)
+
+    async def submit(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
+        """Submits the job with each set of excluded nodes in turn, until Slurm takes it. Raises the last refusal.
+
+        The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest.
+        """
+        *preferred, last = dict.fromkeys(exclusions)
+        for excluded in preferred:
+            with suppress(Refused):
+                return await self.api.submit(replace(spec, excluded=excluded))
+        try:
+            return await self.api.submit(replace(spec, excluded=last))
+        except Refused:
+            self.map.refresh_soon()  # an excluded node may have been deleted
+            raise

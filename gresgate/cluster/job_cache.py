@@ -56,6 +56,7 @@ class JobCache:
         self.trouble = ""
         self.listeners: Listeners[[int]] = Listeners()
         self.submitting: set[str] = set()  # owners whose job may exist before their label does
+        self.loans: dict[int, str] = {}  # the user of each loan's job, which is followed as a bound pod's is
 
     @property
     def settled(self) -> bool:
@@ -79,10 +80,12 @@ class JobCache:
         """Reads the job from Slurm now, and keeps the answer."""
         pods = self._snapshot.pods_of_job[job_id]
         user = user or next((pod.ticket.user for pod in pods if pod.ticket and not pod.finished), None)
+        user = user or self.loans.get(job_id) or None
         began, epoch, listed_as = self._snapshot.now(), self._epoch, self.listed.get(job_id)
         view = await look_up(self._slurm, job_id, user)
         self._foreign.pop(job_id, None)
         if user is None and _is_foreign(view, self._installation):
+            self.loans.pop(job_id, None)
             if self._entries.pop(job_id, None):
                 self.listeners.notify(job_id)
             # Otherwise its id may yet be given to a job of ours.
@@ -131,9 +134,9 @@ class JobCache:
         self._notify(rotation)  # the nodes that a pending job may use change without its doing so
 
     def _jobs_of_live_pods(self) -> tuple[set[int], set[int]]:
-        """Returns the ids of the jobs that have a bound pod, and of those whose pods all wait."""
+        """Returns the ids of the jobs that have a bound pod or are loans, and of those whose pods all wait."""
         live = [(pod.job_in_use, pod.node) for pod in self._snapshot.pods if pod.job_in_use and not pod.finished]
-        bound = {job_id for job_id, node in live if node}
+        bound = {job_id for job_id, node in live if node} | self.loans.keys()
         return bound, {job_id for job_id, _ in live} - bound
 
     def _is_listed_unended(self, job_id: int) -> bool:

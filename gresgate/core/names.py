@@ -35,7 +35,6 @@ JOB = "gresgate.io/slurm-job"
 TICKET = "gresgate.io/slurm-ticket"  # a JobMembership: the pod's place in its job
 GRANTED_NODE = "gresgate.io/slurm-node"
 GRANT = "gresgate.io/slurm-grant"  # a Grant: its job's GPUs and time limit, where the node's pool needs them
-AWAITS_LOAN = "gresgate.io/awaits-loan"  # the node on which its job runs, or empty once that job is given back
 RUN = "gresgate.io/slurm-run"
 SETBACK = "gresgate.io/slurm-setback"  # Retries: the jobs that the pod has given back
 BRAKE = "gresgate.io/brake"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from gresgate.cluster.handles import Cluster
-from gresgate.core.mig.gpu_node import Allocation
+from gresgate.core.mig.gpu_node import Allocation, GpuNode, Place
 from gresgate.core.objects.pod import Pod
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
@@ -22,7 +22,7 @@ _SWAP_TRIES = 20  # in a burst, the agent reports between most of our writes
 @dataclass
 class _Batch:
     pods: dict[str, Pod] = field(default_factory=dict)
-    allotted: set[str] = field(default_factory=set)
+    allotted: list[Allocation] = field(default_factory=list)
     refusals: dict[str, str] = field(default_factory=dict)
 
 
@@ -33,14 +33,15 @@ class Allotter:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # a lock goes with its last user
         self._next: defaultdict[str, _Batch] = defaultdict(_Batch)
 
-    async def allot(self, pod: Pod, node: str) -> None:
+    async def allot(self, pod: Pod, node: str) -> list[Allocation]:
         batch = self._next[node]
         batch.pods[pod.key] = pod
         async with self._turns.setdefault(node, asyncio.Lock()):
             if self._next.get(node) is batch:
                 await self._store(node, self._next.pop(node))
-        if pod.key not in batch.allotted:
-            raise Unfit(batch.refusals.get(pod.key, f"GpuNode {node} could not be written"))
+        if allotted := [allocation for allocation in batch.allotted if allocation.pod.uid == pod.key]:
+            return allotted
+        raise Unfit(batch.refusals.get(pod.key, f"GpuNode {node} could not be written"))
 
     async def _store(self, node: str, batch: _Batch) -> None:
         for _ in range(_SWAP_TRIES):
@@ -54,17 +55,27 @@ class Allotter:
             except Conflict:
                 await self._cluster.ledger.refresh(node)
             else:
-                batch.allotted = owners
+                batch.allotted = ours
                 return
 
     def _allocations(self, pod: Pod, node: str, batch: _Batch) -> list[Allocation]:
-        """Chooses the places of one pod's slices. Each choice is assumed, so the next pod's avoids it."""
+        """Chooses the places of one pod's slices or whole GPUs. Each choice is assumed, so the next pod's avoids it."""
         try:
             places, attempt = self._chooser.choose(pod, [node])[0].places, secrets.token_hex(6)
         except Unfit as why:
             batch.refusals[pod.key] = str(why)
             return []
+        record = self._chooser.inventory.nodes[node].record
         return [
-            Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, request.containers, pod.claim, attempt)
-            for p, request in zip(places, pod.demand.slices, strict=True)
+            Allocation(
+                p.gpu, p.profile, p.start, p.size, pod.ref, d.containers, pod.claim, attempt, *_holder(p, pod, record)
+            )
+            for p, d in zip(places, pod.devices, strict=True)
         ]
+
+
+def _holder(place: Place, pod: Pod, record: GpuNode) -> tuple[int | None, str]:
+    """Returns the Slurm job that holds the place's GPU, if one does, and the boot for which that is known."""
+    if not (pod.needs_job and record.spec.whole_gpus):
+        return None, ""
+    return pod.job if place.is_whole else record.open_loans()[place.gpu].job, record.status.boot_id

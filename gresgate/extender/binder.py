@@ -1,12 +1,15 @@
-"""Binds a pod: reads it, allots its slices by compare-and-swap, reads its job, and binds the version that was read.
+"""Binds a pod: reads it, allots its devices by compare-and-swap, reads its job, and binds the version that was read.
 
+For whole GPUs the job is read only once the agent has reported its fence. If it runs then, its Epilog will see that.
 A bind that fails never rolls back, for it may have landed. The sweeper removes what it leaves.
 """
 
+import asyncio
 from contextlib import suppress
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core import names
+from gresgate.core.mig.gpu_node import Allocation
 from gresgate.core.objects.pod import Pod, PodRef, Run
 from gresgate.core.slurm.jobs import Job, Phase, Unknown
 from gresgate.core.slurm.nodes import goes_by
@@ -17,6 +20,7 @@ from gresgate.kube.errors import Conflict
 from gresgate.slurm.api import Slurm, look_up
 
 _BIND_TRIES = 3
+_FENCE_SECONDS = 5  # the scheduler waits ten for a bind
 
 
 class Binder:
@@ -50,10 +54,22 @@ class Binder:
         if pod is None or not pod.awaits_node or pod.gates:
             raise Unfit("the pod is not waiting for a node")
         if pod.claim:
-            await self._allotter.allot(pod, node)
+            first = (await self._allotter.allot(pod, node))[0]
+            if first.is_whole and first.job:
+                await self._await_fence(first, node)
         else:
             self._chooser.consider(pod, [node])
         await self._cluster.pods.bind(pod, node, {names.RUN: await self._run_of(pod, node)} if pod.needs_job else {})
+
+    async def _await_fence(self, allocation: Allocation, node: str) -> None:
+        records, changed = self._cluster.snapshot.gpu_nodes, asyncio.Event()
+        try:
+            async with asyncio.timeout(_FENCE_SECONDS), self._chooser.changed.adding(changed.set):
+                while not ((record := records.get(node)) and allocation.attempt in record.status.fenced):
+                    await changed.wait()
+                    changed.clear()
+        except TimeoutError:
+            raise Unfit(f"the agent on node {node} has not put up the fence for Slurm job {allocation.job}") from None
 
     async def _run_of(self, pod: Pod, name: str) -> Run:
         """Reads the pod's job afresh, and raises Unfit unless it runs and holds this node for the pod."""
@@ -69,4 +85,6 @@ class Binder:
         node, granted = self._cluster.snapshot.nodes.get(name), job.node_for(pod)
         if node is None or granted is None or not goes_by(node, granted):
             raise Unfit(f"Slurm job {job.id} does not hold node {name} for this pod")
+        if pod.grant and pod.grant != job.grant_on(granted):
+            raise Unfit(f"Slurm job {job.id} has other GPUs or another time limit than the pod was admitted with")
         return Run(job.id, job.restarts, granted)

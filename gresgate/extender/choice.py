@@ -23,7 +23,7 @@ def choose(pod: Pod, offered: Collection[str], inventory: Inventory) -> list[Pla
     search = Search(pod, inventory)
     if fits := list(search.fits(offered) if pod.needs_pool else filter(None, [search.best_preferred(offered)])):
         return fits
-    if (closest := search.closest) and (not pod.claim or closest.rule.reason is Reason.NO_NODE_FITS):
+    if (closest := search.closest) and (not pod.needs_slices or closest.rule.reason is Reason.NO_NODE_FITS):
         raise Unfit(f"node {closest.node} cannot take the pod: {closest.why}")
     raise Unfit(f"no room for {pod.demand.spell_slices()}")
 
@@ -34,6 +34,8 @@ def _check_grant(pod: Pod, offered: Collection[str], inventory: Inventory) -> No
     if pod.granted_node not in offered:
         raise Unfit(f"the pod's Slurm job runs on {pod.granted_node}")
     node = inventory.nodes.get(pod.granted_node)
+    if node and node.record.spec.whole_gpus and pod.claim and not pod.grant:
+        raise Unfit("the GPUs and the time limit of the pod's Slurm job are not known yet")
     others = (other for other in (node.pods.values() if node else ()) if other.node and other.key != pod.key)
     if any(other.job_in_use == pod.job and other.ticket == pod.ticket for other in others):
         raise Unfit(f"another pod already has this node of Slurm job {pod.job}")

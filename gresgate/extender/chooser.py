@@ -12,6 +12,7 @@ from gresgate.cluster.snapshot import Snapshot
 from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.extender.choice import Unfit, choose
+from gresgate.runtime.listeners import Listeners
 
 _ASSUMED_SECONDS = 10
 
@@ -22,11 +23,12 @@ class Chooser:
         self.inventory = Inventory()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self.ready = False
+        self.changed: Listeners[[]] = Listeners()  # hears of all but pods
 
     async def run(self) -> None:
         await self._snapshot.synced()
         self.inventory = Inventory()
-        async with feeding(self._snapshot, self.inventory, self.inventory.update_pod):
+        async with feeding(self._snapshot, self.inventory, self.inventory.update_pod, lambda _: self.changed.notify()):
             try:
                 self.ready = True
                 await asyncio.Future()

@@ -18,9 +18,11 @@ from gresgate.reconcilers.pools.dedicated import DedicatedPools
 from gresgate.reconcilers.pools.lifecycle import PoolLifecycle
 from gresgate.reconcilers.pools.totals import PoolTotals
 from gresgate.reconcilers.pools.zombies import Zombies
+from gresgate.reconcilers.slurm.borrowing import Borrowing
 from gresgate.reconcilers.slurm.grants import Grants
 from gresgate.reconcilers.slurm.jobless import JoblessPods
 from gresgate.reconcilers.slurm.leaks import Leaks
+from gresgate.reconcilers.slurm.loans import Loans
 from gresgate.reconcilers.slurm.node_labels import NodeLabels
 from gresgate.reconcilers.slurm.node_states import NodeStates
 from gresgate.reconcilers.slurm.orphans import Orphans
@@ -54,6 +56,8 @@ async def lead(
             Grants(cluster, slurm, gate),
             Orphans(cluster, slurm),
             Leaks(cluster, slurm),
+            Borrowing(cluster, slurm, gate),
+            Loans(cluster, slurm, gate),
             NodeStates(cluster, slurm),
             NodeLabels(cluster, slurm),
             JoblessPods(cluster, slurm.settings, gate),

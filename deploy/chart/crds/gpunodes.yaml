@@ -167,6 +167,8 @@ spec:
                       - Open
                       - Returning
                       type: string
+                    user:
+                      type: string
                     restarts:
                       type: integer
                     endTime:

@@ -32,7 +32,7 @@ class Layout:
         self._used = 0
         for mask in masks:
             self._used |= mask
-        self.slots_used = self._used.bit_count()
+        self.slots_used = min(self._used.bit_count(), model.slots)  # a whole GPU's place covers more than it has
         self._worth = sum(self._worth_of(profile) for profile in model.profiles)
         self._options: dict[str, tuple[Option, ...]] = {}
         self._successors: dict[tuple[str, int], Layout] = {}

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import field
 
 from gresgate.core.objects.demand import WHOLE
-from gresgate.core.objects.pod import PodRef
+from gresgate.core.objects.pod import Grant, PodRef
 from gresgate.core.objects.records import Record, Resource
 
 GpuOrder = Literal["PCI", "DeviceFile"]
@@ -88,9 +88,13 @@ class Loan(Record, frozen=True):
     attempt: str  # new for each run of the job
     boot_id: str
     state: LoanState
+    user: str = ""
     restarts: int = 0
     end_time: int = 0  # 0 if it has no time limit
     ended: str = ""  # how Slurm ended it. Its pods must go.
+
+    def outlasts(self, grant: Grant) -> bool:
+        return not self.end_time or 0 < grant.end_time <= self.end_time
 
 
 class Reservation(Record, frozen=True):
@@ -101,7 +105,7 @@ class Reservation(Record, frozen=True):
     gpus: tuple[str, ...]
 
 
-class SlurmGpus(Record, frozen=True):
+class SlurmGpus(Record, frozen=True, omit_defaults=False):
     """How Slurm sees a node whose whole GPUs the agent hands out."""
 
     count: int = 0
@@ -127,6 +131,11 @@ class GpuNodeSpec(Record, frozen=True):
     @property
     def has_slices(self) -> bool:
         return self.carve or self.on_demand
+
+    @property
+    def needs_loans(self) -> bool:
+        """Whether its GPUs are carved only while they are borrowed. Until Slurm has answered, they may be Slurm's."""
+        return self.on_demand and self.in_slurm is not False
 
 
 class Slice(Place, frozen=True):
@@ -187,3 +196,8 @@ class GpuNode(Resource, frozen=True):
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)
+
+    def open_loans(self) -> dict[str, Loan]:
+        """Returns, by GPU, the loans that may take slices."""
+        boot_id = self.status.boot_id
+        return {loan.gpu: loan for loan in self.spec.loans if loan.state is LoanState.OPEN and loan.boot_id == boot_id}

@@ -124,8 +124,7 @@ class Pod(Record, frozen=True):
     constraints: Constraints = Constraints()
     awaits_sandbox: bool = False  # which its kubelet makes once it has prepared the ResourceClaims
 
-    grant: Grant | None = None  # outlasts its job, as a sign of what the next will be
-    awaits_loan_on: str | None = None  # set while it waits for a loan: its job's node, or "" if it has no job
+    grant: Grant | None = None  # set with `granted_node`, if the agent hands out whole GPUs there
 
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
@@ -164,7 +163,6 @@ class Pod(Record, frozen=True):
             ticket=_read(meta.annotations.get(names.TICKET), JobMembership),
             granted_node=meta.annotations.get(names.GRANTED_NODE, ""),
             grant=_read(meta.annotations.get(names.GRANT), Grant),
-            awaits_loan_on=meta.annotations.get(names.AWAITS_LOAN),
             run=_read(meta.annotations.get(names.RUN), Run),
             setback=_read(meta.annotations.get(names.SETBACK), Retries) or _NO_RETRIES,
             brake=meta.labels.get(names.BRAKE, ""),
@@ -197,10 +195,6 @@ class Pod(Record, frozen=True):
     def needs_whole_gpus(self) -> bool:
         """Whether the agent, and no device plugin, hands it whole GPUs."""
         return bool(self.claim) and not self.demand.slices
-
-    @property
-    def awaits_loan(self) -> bool:
-        return self.awaits_loan_on is not None and self.awaits_node and not self.granted_node
 
     @property
     def gated(self) -> bool:

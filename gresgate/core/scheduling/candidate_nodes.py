@@ -12,7 +12,7 @@ from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.profiles import profile_of_gres_type
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.filter import Cause, Obstacle, has_free_slices
-from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.core.scheduling.search import Search
 from gresgate.core.slurm.nodes import NodeMap, SlurmNode
 
@@ -22,6 +22,8 @@ class CandidateNodes(NamedTuple):
     preferred: frozenset[str]  # could take them as soon as Slurm has; all the possible ones if those are too few
     external: bool
     closest: Obstacle | None  # of the nodes that are not possible
+    lending: frozenset[str] = frozenset()  # the possible ones on which room can be borrowed
+    tightest: frozenset[str] = frozenset()  # the preferred ones, but for those whose room is on an idle loan
 
     def why_too_few(self, wanted: int) -> Verdict:
         if self.closest and self.closest.rule.reason is Reason.VOLUME_NOT_READY:
@@ -52,7 +54,12 @@ def candidates_for(
     external = len(with_slurmd) < node_count
     usable = frozenset(possible - with_slurmd if external else with_slurmd)
     preferred = usable - later if len(usable - later) >= node_count else usable
-    return CandidateNodes(usable, preferred, external, min(lasting, key=attrgetter("distance"), default=None))
+    pod, search = searches[0]
+    lending = frozenset(name for name in usable if pod.needs_slices and nodes.nodes[name].name in cluster.lenders)
+    idle = {name for name in lending if (fit := search.fit(nodes.nodes[name].name)) and _is_on_empty_gpus(fit, cluster)}
+    tightest = preferred - idle if len(preferred - idle) >= node_count else preferred
+    closest = min(lasting, key=attrgetter("distance"), default=None)
+    return CandidateNodes(usable, preferred, external, closest, lending, tightest)
 
 
 def may_clash(pod: Pod, other: Pod) -> bool:
@@ -68,6 +75,10 @@ def _is_unknown_to_slurm(pod: Pod, obstacle: Obstacle) -> bool:
     Slurm counts GPUs, CPUs and memory itself, and may preempt for them. Of carved slices it knows only the sum.
     """
     return obstacle.cause is Cause.UNAVAILABLE or (bool(pod.claim) and obstacle.rule is has_free_slices)
+
+
+def _is_on_empty_gpus(fit: Placement, cluster: Inventory) -> bool:
+    return not any(cluster.nodes[fit.node].gpus[place.gpu].slots_used for place in fit.places)
 
 
 def _has_static_slices(node: SlurmNode) -> bool:

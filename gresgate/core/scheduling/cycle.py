@@ -1,4 +1,4 @@
-"""One scheduling cycle: who is admitted, who waits and why, what is reserved, and which nodes are wanted."""
+"""One scheduling cycle: who is admitted, who waits and why, and what is reserved, borrowed and provisioned."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.dedicated_pools import plan_dedicated_pool
 from gresgate.core.scheduling.inventory import Inventory, Placement
+from gresgate.core.scheduling.loans import plan_loans
 from gresgate.core.scheduling.machines import Machines
 from gresgate.core.scheduling.plan import Admission, Plan, Wait
 from gresgate.core.scheduling.policy import Policy
@@ -32,6 +33,7 @@ def plan(cluster: Inventory, queue: Queue, policy: Policy, now: float, last: Pla
         cycle.pass_on_admission_checks()
         review_unschedulable(cycle.plan, cluster, queue, policy, now)
         blocked = cycle.admit_what_fits()
+        cycle.borrow()
         cycle.serve_dedicated_pools()
         cycle.reserve_for(blocked)
         cycle.provision_for(blocked)
@@ -63,13 +65,13 @@ class _Cycle:
         self._now = now
         self._machines = Machines(cluster)
         self._effort_allowed = cluster.effort + _EFFORT
-        self.plan = Plan(last.reserve, last.shared)
+        self.plan = Plan(last.reserve, last.shared, last.loans)
 
     def pass_on_admission_checks(self) -> None:
         self.plan.wait += (Wait([pod], verdict) for pod, verdict in self._queue.checked.values())
 
     def admit_what_fits(self) -> list[Wait]:
-        """Returns, by rank, the pods that another node could help."""
+        """Returns, by rank, the slice pods that another node could help."""
         blocked: list[Wait] = []
         for like, pod in (turns := self._queue.turns()):
             if not self._may_go_on():
@@ -78,7 +80,8 @@ class _Cycle:
                 outcome = Search(pod, self._cluster).anywhere(like.no_fit)
                 verdict = judge(pod, outcome, self._policy)
                 if isinstance(outcome, NoFit):
-                    can_be_helped = not pod.needs_job and self._policy.profiles.issuperset(pod.demand.profiles)
+                    is_listed = self._policy.profiles.issuperset(pod.demand.profiles)
+                    can_be_helped = pod.needs_slices and is_listed and not pod.needs_job
                     waits = blocked if can_be_helped else self.plan.wait
                     waits.append(Wait(turns.unserved(), verdict, like, outcome))
                 elif verdict.admits:
@@ -90,6 +93,11 @@ class _Cycle:
                 else:
                     self.plan.wait.append(Wait(turns.unserved(), verdict, like))
         return blocked
+
+    def borrow(self) -> None:
+        if self._may_go_on():
+            with self._isolating(None):
+                plan_loans(self.plan, self._cluster, self._queue, self._policy.loans, self._now)
 
     def serve_dedicated_pools(self) -> None:
         pools = self._queue.dedicated

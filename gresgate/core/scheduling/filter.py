@@ -19,6 +19,7 @@ from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.node_info import NodeInfo, Requests
 from gresgate.core.scheduling.prefilter import Context, Domains, can_preempt
 from gresgate.core.slurm.jobless import is_slurms
+from gresgate.core.slurm.loans import why_lends_nothing
 
 Check = Callable[[Pod, NodeInfo, Context], str]
 
@@ -57,14 +58,18 @@ class Obstacle(NamedTuple):
         return -self.rule.position, self.node
 
     def verdict(self, pod: Pod) -> Verdict:
-        """Tells a slice pod why it waits. The message holds no figure that changes, for each change is a write."""
-        message = self.rule.message.format(node=self.node, why=self.why, slices=pod.demand.spell_slices())
-        return Verdict(self.rule.reason, message)
+        """Tells a pod why it waits. The message holds no figure that changes, for each change is a write."""
+        reason, message = self.rule.reason, self.rule.message
+        if pod.needs_whole_gpus and reason in (Reason.NO_CARVING_NODE, Reason.NODES_UNAVAILABLE):
+            reason, message = Reason.NO_NODE_FITS if reason is Reason.NO_CARVING_NODE else reason, _CANNOT_TAKE
+        return Verdict(reason, message.format(node=self.node, why=self.why, slices=pod.demand.spell_slices()))
 
 
 RULES: list[Rule] = []
 _NOTHING = Requests()
-NO_CARVED_NODE = "No GpuPool with `mig: Dynamic` selects a node"
+_CANNOT_TAKE = "Node {node} cannot take the pod: {why}"
+_NO_CARVED_NODE = "No GpuPool with `mig: Dynamic` or `mig: OnDemand` selects a node"
+_NO_AGENT_NODE = "No GpuPool with `wholeGpus: Agent` or `mig: OnDemand` selects a node"
 _NONE_MATCHES = "No carved node matches the pod's node selector, affinity and tolerations"
 _ONLY_SLURMS = "The carved nodes that the pod may use belong to Slurm, and this namespace is no Slurm tenant"
 
@@ -76,9 +81,7 @@ def why_not(pod: Pod, node: NodeInfo, context: Context) -> Obstacle | None:
     return None
 
 
-def _rule(
-    cause: Cause, reason: Reason, message: str = "Node {node} cannot take the pod: {why}"
-) -> Callable[[Check], Rule]:
+def _rule(cause: Cause, reason: Reason, message: str = _CANNOT_TAKE) -> Callable[[Check], Rule]:
     def add(check: Check) -> Rule:
         RULES.append(Rule(len(RULES), check, cause, reason, message))
         return RULES[-1]
@@ -91,9 +94,15 @@ def volumes_are_ready(pod: Pod, node: NodeInfo, context: Context) -> str:
     return context.volume_problem
 
 
-@_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, NO_CARVED_NODE)
+@_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _NO_CARVED_NODE)
 def is_carved(pod: Pod, node: NodeInfo, context: Context) -> str:
-    return "its pool does not carve it" if pod.claim and not node.record.spec.carve else ""
+    return "its pool does not carve it" if not node.record.spec.has_slices and pod.needs_slices else ""
+
+
+@_rule(Cause.MISMATCH, Reason.NO_NODE_FITS, _NO_AGENT_NODE)
+def hands_out_whole_gpus(pod: Pod, node: NodeInfo, context: Context) -> str:
+    is_wrong_pool = pod.needs_whole_gpus and not node.record.spec.whole_gpus
+    return "it is in no GpuPool whose whole GPUs the agent hands out" if is_wrong_pool else ""
 
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _NONE_MATCHES)
@@ -136,7 +145,7 @@ def has_its_topology(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.PROFILE_NOT_OFFERED)
 def offers_its_profiles(pod: Pod, node: NodeInfo, context: Context) -> str:
-    if not (pod.claim and node.emptied) or node.could_hold(pod):
+    if not (pod.claim and pod.demand.slices and node.emptied) or node.could_hold(pod):
         return ""
     models = node.record.status.models
     missing = sorted({name for name in pod.demand.profiles if not any(offered(model, name) for model in models)})
@@ -146,6 +155,8 @@ def offers_its_profiles(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.NEVER_FITS, "Node {node} is too small, like all others: {why}; ask for less")
 def is_large_enough(pod: Pod, node: NodeInfo, context: Context) -> str:
+    if node.whole and pod.needs_whole_gpus and len(pod.devices) > len(node.whole):
+        return f"it has only {len(node.whole)} usable GPUs"
     if pod.claim and node.emptied and not node.could_hold(pod):
         return f"it has no place for {pod.demand.spell_slices()}"
     return _too_small(pod, node)
@@ -153,7 +164,28 @@ def is_large_enough(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.MISMATCH, Reason.NODES_UNAVAILABLE, "Node {node} cannot carve {slices}: {why}")
 def has_a_usable_gpu(pod: Pod, node: NodeInfo, context: Context) -> str:
-    return (node.closed or "it has no usable GPU") if pod.claim and not node.emptied else ""
+    if not pod.claim or (node.emptied if pod.demand.slices else node.whole):
+        return ""
+    stuck = (f"GPU {gpu.index}: {gpu.fixed}" for gpu in node.record.status.gpus if gpu.fixed)
+    return node.closed or next(stuck, "it has no usable GPU")
+
+
+@_rule(Cause.CONFLICT, Reason.NO_NODE_FITS)
+def knows_slurms_gpus(pod: Pod, node: NodeInfo, context: Context) -> str:
+    if not (pod.needs_job and pod.claim):
+        return ""
+    if node.gpu_map.doubt or not (pod.grant and pod.needs_whole_gpus):
+        return node.gpu_map.doubt
+    if len(granted := node.granted_gpus(pod)) < len(pod.devices):
+        return "Slurm does not say which of its GPUs the job has; each needs a File in gres.conf"
+    unusable = (gpu for gpu in node.record.status.gpus if gpu.uuid in granted and gpu.uuid not in node.whole)
+    return next((f"the job's GPU {gpu.index} cannot serve whole: {gpu.problem or gpu.fixed}" for gpu in unusable), "")
+
+
+@_rule(Cause.CONFLICT, Reason.NO_LOAN_POSSIBLE)
+def lends(pod: Pod, node: NodeInfo, context: Context) -> str:
+    is_asked = node.record.spec.on_demand and pod.needs_job and pod.needs_slices and not node.gpus
+    return why_lends_nothing(node.record) if is_asked else ""
 
 
 @_rule(Cause.CONFLICT, Reason.NO_NODE_FITS)
@@ -186,6 +218,13 @@ def is_available(pod: Pod, node: NodeInfo, context: Context) -> str:
     if not node.node.ready:
         return "it is not Ready"
     return "it is cordoned or tainted" if node.node.taints and pod.rules.untolerated(node.node) else ""
+
+
+@_rule(Cause.FULL, Reason.NO_GPU_FREE, "No node has {slices} free; the pod starts when GPUs are freed")
+def has_free_gpus(pod: Pod, node: NodeInfo, context: Context) -> str:
+    if not (node.whole and pod.needs_whole_gpus) or node.pack(pod) or node.pack_despite_reservation(pod):
+        return ""
+    return "a GPU of the job is still in use" if pod.grant else f"it does not have {pod.demand.spell_slices()} free"
 
 
 @_rule(Cause.FULL, Reason.NO_SLICE_FREE, "No GPU has room for {slices}; the pod starts when slices are freed")
@@ -227,7 +266,7 @@ def _lacking(pod: Pod, node: NodeInfo, used: Requests) -> str:
         return "CPU"
     if asked.memory and "memory" in has and used.memory + asked.memory > has["memory"]:
         return "memory"
-    if asked.gpus and used.gpus + asked.gpus > node.node.whole_gpus:
+    if asked.gpus and not pod.claim and used.gpus + asked.gpus > node.node.whole_gpus:
         return "GPU"
     if asked.tpus and used.tpus + asked.tpus > node.node.tpus:
         return "TPU"

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gresgate.core.objects.pod import Pod
+from msgspec.structs import replace
+
+from gresgate.core.objects.pod import Grant, Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.candidate_nodes import CandidateNodes
+from gresgate.core.scheduling.filter import has_free_slices
 from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.search import Search
 from gresgate.core.slurm.jobs import Job
 from gresgate.core.slurm.nodes import NodeMap
@@ -22,10 +26,11 @@ class UnusableGrant(NamedTuple):
     verdict: Verdict
     node: str = ""  # by Slurm's name
     lasting: bool = False
+    needs_loan: bool = False  # nothing else is in the way
 
 
 def why_pending(job: Job, now: float) -> Verdict:
-    reason = f" ({job.reason})" if job.reason not in ("", "None") else ""
+    reason = f" ({job.reason})" if job.is_held_up else ""
     estimate = ""
     if "PENDING" in job.states and 0 < job.start_time - now < _NO_ESTIMATE:
         start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
@@ -36,11 +41,11 @@ def why_pending(job: Job, now: float) -> Verdict:
 def exclusions_for(job: Job, candidates: CandidateNodes, nodes: NodeMap) -> frozenset[str] | None:
     """Returns what a pending job should exclude, or None if it does so already.
 
-    A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant.
+    A node that is merely full is never newly excluded: the others may be ones that Slurm would never grant. A job
+    that cannot start where there is room is let onto the nodes that lend, where no room comes unless a pod asks.
     """
-    excluded = frozenset(nodes.slurm_nodes) - candidates.possible | (
-        job.excluded & (candidates.possible - candidates.preferred)
-    )
+    allowed = candidates.preferred | candidates.lending if job.is_held_up else candidates.tightest
+    excluded = frozenset(nodes.slurm_nodes) - candidates.possible | (job.excluded & (candidates.possible - allowed))
     return None if excluded == job.excluded & nodes.slurm_nodes.keys() else excluded
 
 
@@ -55,7 +60,12 @@ def why_unusable(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: In
             Verdict(Reason.GANG_INCOMPLETE, f"Slurm job {job.id} runs, but a pod of its gang is missing")
         )
     problems = (_why_node_is_unusable(job, pod, nodes, inventory) for pod in members if pod.awaits_node)
-    return max(filter(None, problems), key=lambda problem: problem.lasting, default=None)
+    return max(filter(None, problems), key=lambda problem: (problem.lasting, not problem.needs_loan), default=None)
+
+
+def grant_for(pod: Pod, job: Job, node: NodeInfo | None) -> Grant | None:
+    """Returns what the pod must record of its running job: nothing, unless it shares the node with Slurm GPU by GPU."""
+    return job.grant_on(job.node_for(pod) or "") if pod.claim and node and node.record.spec.whole_gpus else None
 
 
 def _why_node_is_unusable(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:
@@ -65,10 +75,12 @@ def _why_node_is_unusable(job: Job, pod: Pod, nodes: NodeMap, inventory: Invento
         return (
             None if pod.granted_node else UnusableGrant(Verdict(Reason.GRANTED_NODE_UNFIT, message), name, lasting=True)
         )
-    obstacle = Search(pod, inventory).obstacle(node.name)
-    if obstacle is None or (pod.granted_node and not obstacle.is_lasting):
+    grant = grant_for(pod, job, inventory.nodes.get(node.name))
+    obstacle = Search(replace(pod, grant=grant), inventory).obstacle(node.name)
+    if obstacle is None:
         return None
-    when = "" if obstacle.is_lasting else " now"
-    return UnusableGrant(
-        Verdict(Reason.GRANTED_NODE_UNFIT, f"{message}{when}: {obstacle.why}"), name, obstacle.is_lasting
-    )
+    needs_loan = pod.needs_slices and obstacle.rule is has_free_slices and node.name in inventory.lenders
+    if pod.granted_node and not (obstacle.is_lasting or needs_loan):
+        return None
+    verdict = Verdict(Reason.GRANTED_NODE_UNFIT, f"{message}{'' if obstacle.is_lasting else ' now'}: {obstacle.why}")
+    return UnusableGrant(verdict, name, obstacle.is_lasting, needs_loan)

@@ -11,7 +11,7 @@ from itertools import takewhile
 from operator import add, sub
 from typing import NamedTuple
 
-from gresgate.core.mig.gpu_node import GpuNode, Place
+from gresgate.core.mig.gpu_node import GpuNode, Loan, Place
 from gresgate.core.mig.packing import Cost
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
@@ -43,11 +43,13 @@ class Inventory:
         self.topology = Topology()
         self.allotted_on: dict[str, str] = {}  # by pod
         self.reserved: set[str] = set()
+        self.lenders: set[str] = set()  # the nodes whose GPUs are carved only on loan
+        self.with_loans: set[str] = set()
         self.nodes_of_pool: dict[str, set[str]] = {}  # by NodePoolClaim
         self.version = 0
         self.nodes_checked = 0
         self._pods_on: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
-        self._slices_assumed_on: defaultdict[str, dict[str, tuple[Place, ...]]] = defaultdict(dict)
+        self._places_assumed_on: defaultdict[str, dict[str, tuple[Place, ...]]] = defaultdict(dict)
         self._changed_at: dict[str, int] = {}  # the latest last
         self._undo: list[Callable[[], object]] | None = None
 
@@ -55,6 +57,10 @@ class Inventory:
     def effort(self) -> int:
         """Counts the work that searches have done, in checks of a node. Matching a selector is a tenth of one."""
         return self.nodes_checked + (self.topology.pods_selected.scanned + self.topology.nodes_counted.scanned) // 10
+
+    def loans(self) -> Iterator[tuple[str, Loan]]:
+        """Yields each loan in the ledgers, with its node."""
+        return ((name, loan) for name in sorted(self.with_loans) for loan in self.nodes[name].record.spec.loans)
 
     def changed_since(self, version: int) -> Iterator[str]:
         return takewhile(lambda name: self._changed_at[name] > version, reversed(self._changed_at))
@@ -93,7 +99,7 @@ class Inventory:
         self.forget(pod.key)
         self.assumed[pod.key] = placement
         if placement.places:
-            self._slices_assumed_on[placement.node][pod.key] = placement.places
+            self._places_assumed_on[placement.node][pod.key] = placement.places
         if not self._is_bound(pod.key):
             self._place(pod.key, Placed(pod, placement.node))
         if self._undo is not None:
@@ -102,7 +108,7 @@ class Inventory:
     def forget(self, pod_uid: str) -> None:
         """Undoes `assume`, if the pod is assumed."""
         if placement := self.assumed.pop(pod_uid, None):
-            self._slices_assumed_on[placement.node].pop(pod_uid, None)
+            self._places_assumed_on[placement.node].pop(pod_uid, None)
             if self._is_bound(pod_uid):
                 self._refresh(placement.node)
             else:
@@ -136,7 +142,7 @@ class Inventory:
         if node is None or pod_uid in node.owners:
             return node is None
         taken = (*node.record.spec.allocations, *node.record.status.slices)
-        return any(place.gpu not in node.gpus or any(map(place.overlaps, taken)) for place in placement.places)
+        return any(not node.offers(place) or any(map(place.overlaps, taken)) for place in placement.places)
 
     def _follow_allocation(self, pod_uid: str, node: NodeInfo) -> None:
         if self._is_bound(pod_uid):
@@ -169,14 +175,14 @@ class Inventory:
         self.version += 1
         if node := self.nodes.get(name):
             before = node.gpus
-            node.refresh(self._slices_assumed_on.get(name, {}))
+            node.refresh(self._places_assumed_on.get(name, {}))
             if node.gpus is not before:
                 self.layouts.update(name, set(before.values()), set(node.gpus.values()))
             self._changed_at[name] = self.version
         elif not self._pods_on.get(name):
             self._pods_on.pop(name, None)
-        if not self._slices_assumed_on.get(name):
-            self._slices_assumed_on.pop(name, None)
+        if not self._places_assumed_on.get(name):
+            self._places_assumed_on.pop(name, None)
 
     def _index(self, node: NodeInfo) -> None:
         self.nodes[node.name] = node
@@ -184,6 +190,10 @@ class Inventory:
         self.allotted_on |= dict.fromkeys(node.owners, node.name)
         if node.record.spec.reservation:
             self.reserved.add(node.name)
+        if node.record.spec.needs_loans:
+            self.lenders.add(node.name)
+        if node.record.spec.loans:
+            self.with_loans.add(node.name)
         if pool := node.node.provisioned:
             self.nodes_of_pool.setdefault(pool, set()).add(node.name)
 
@@ -193,7 +203,8 @@ class Inventory:
         for pod_uid in node.owners:
             if self.allotted_on.get(pod_uid) == node.name:
                 del self.allotted_on[pod_uid]
-        self.reserved.discard(node.name)
+        for index in (self.reserved, self.lenders, self.with_loans):
+            index.discard(node.name)
         if pool := node.node.provisioned:
             self.nodes_of_pool[pool].discard(node.name)
             if not self.nodes_of_pool[pool]:

@@ -1,17 +1,20 @@
-"""One node, with the pods on it and the free slots of its GPUs."""
+"""One node, with the pods on it and what is free of its GPUs."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from gresgate.core import names
 from gresgate.core.mig.geometry import Layout, layout_of
 from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuState, Place, Reservation
+from gresgate.core.mig.gpu_order import GpuMap, gpu_map
 from gresgate.core.mig.packing import Packing, can_pack, pack
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.records import Metadata, interned
 
 _PACKINGS_KEPT = 32
+_NO_MAP = GpuMap()
 _IN_NO_POOL = GpuNode(Metadata(), GpuNodeSpec(in_slurm=False))
 
 
@@ -35,7 +38,7 @@ def _requests(pod: Pod) -> tuple[int, ...]:
 
 
 class NodeInfo:
-    """Says what a node has free. A slot is taken while it is allotted, carved, or assumed for a pod."""
+    """Says what a node has free. A slot or a whole GPU is taken while it is allotted, held, or assumed for a pod."""
 
     def __init__(self, node: Node, record: GpuNode | None, pods: Mapping[str, Pod]) -> None:
         self.name = node.name
@@ -44,11 +47,13 @@ class NodeInfo:
         self.pods = pods  # bound or assumed, of every scheduler
         self.closed = why_closed(node, record)
         self.owners = tuple(dict.fromkeys(allocation.pod.uid for allocation in record.spec.allocations))
-        # The GPUs as they would be once all of our pods had left, as the ledger has them, and with what is assumed.
+        # The GPUs for slices: once all of our pods had left, as the ledger has them, and with what is assumed.
         emptied, taken = self.emptied_gpus(), {p.place for p in (*record.spec.allocations, *record.status.slices)}
         self.emptied = interned(tuple(emptied.values()))
-        self.recorded = {} if self.closed else _plus(emptied, taken - self._foreign())
+        self.recorded = {} if self.closed else _plus(_carvable_now(emptied, record), taken - self._foreign())
         self.gpus = self.recorded
+        self.whole = _whole_gpus(record) if record.spec.whole_gpus else ()  # those that could serve whole
+        self.gpu_map = gpu_map(record) if record.spec.whole_gpus and record.spec.in_slurm else _NO_MAP
         self._assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
@@ -59,7 +64,7 @@ class NodeInfo:
             self._requested = Requests._make(map(operation, self._requested, _requests(pod)))
 
     def refresh(self, assumed: Mapping[str, tuple[Place, ...]]) -> None:
-        """Takes in the slices of the pods that are on their way."""
+        """Takes in the places of the pods that are on their way."""
         if not (assumed or self._assumed):
             return
         if (assumed := {uid: places for uid, places in assumed.items() if uid not in self.owners}) != self._assumed:
@@ -72,26 +77,48 @@ class NodeInfo:
             self._requested = Requests.of(self.pods.values())
         return self._requested
 
+    @property
+    def free_whole(self) -> list[str]:
+        """The GPUs that a pod could have whole now."""
+        spec, assumed = self.record.spec, (place for places in self._assumed.values() for place in places)
+        taken = {place.gpu for place in (*spec.allocations, *self.record.status.slices, *assumed)}
+        taken.update(loan.gpu for loan in spec.loans)
+        return [] if self.closed else [uuid for uuid in self.whole if uuid not in taken]
+
     def emptied_gpus(self) -> dict[str, Layout]:
         return _plus(_empty_gpus(self.record), self._foreign())
+
+    def offers(self, place: Place) -> bool:
+        return (place.gpu in self.whole and not self.closed) if place.is_whole else place.gpu in self.gpus
 
     def could_hold(self, pod: Pod) -> bool:
         """Says whether the pod's slices would fit once all of our pods had left."""
         return can_pack(self.emptied, pod.demand.profiles)
 
+    def granted_gpus(self, pod: Pod) -> tuple[str, ...]:
+        """Returns the GPUs that the pod's job holds for it. In a gang, the job may hold more than this pod asks for."""
+        return self.gpu_map.uuids_of(pod.grant.gpus)[: len(pod.devices)] if pod.grant else ()
+
+    def barred_gpus(self, pod: Pod) -> tuple[str, ...]:
+        """Returns the GPUs on which a pod with a job may have no slice: those without a loan that outlasts it."""
+        if not (pod.needs_job and self.record.spec.on_demand):
+            return ()
+        loans = self.record.open_loans()
+        return tuple(gpu for gpu in self.gpus if gpu not in loans or (pod.grant and not loans[gpu].outlasts(pod.grant)))
+
     def pack(self, pod: Pod) -> Packing | None:
-        """Finds places for the pod's slices, and leaves out the GPUs that are reserved against it."""
+        """Finds places for the pod's slices or whole GPUs, and leaves out the GPUs that are reserved against it."""
         if pod.key in self.owners:
             # A bind that failed never rolls back, and the next one uses what it allotted.
             places = tuple(allocation.place for allocation in self.record.allocations_of(pod.key))
-            return Packing((-math.inf, 0), places) if all(place.gpu in self.gpus for place in places) else None
+            return Packing((-math.inf, 0), places) if self._still_serve(pod, places) else None
         if pod.key in self._assumed:
             return Packing((-math.inf, 0), self._assumed[pod.key])
         reservation = self.reservation_against(pod)
-        return self._pack(pod.demand.profiles, reservation.gpus if reservation else ())
+        return self._pack(pod, reservation.gpus if reservation else ())
 
     def pack_despite_reservation(self, pod: Pod) -> Packing | None:
-        packing = None if pod.key in self.owners else self._pack(pod.demand.profiles, ())
+        packing = None if pod.key in self.owners else self._pack(pod, ())
         return packing and packing._replace(cost=(math.inf, 0))
 
     def reservation_against(self, pod: Pod) -> Reservation | None:
@@ -103,7 +130,25 @@ class NodeInfo:
     def _foreign(self) -> set[Place]:
         return {piece.place for piece in self.record.status.slices if not piece.pod_uid}
 
-    def _pack(self, profiles: tuple[str, ...], barred: tuple[str, ...]) -> Packing | None:
+    def _still_serve(self, pod: Pod, places: tuple[Place, ...]) -> bool:
+        """Says whether the places that were allotted will do. The pod may have another job by now."""
+        gpus = tuple(place.gpu for place in places)
+        if pod.needs_whole_gpus and pod.needs_job and gpus != self.granted_gpus(pod):
+            return False
+        return all(map(self.offers, places)) and (pod.needs_whole_gpus or set(gpus).isdisjoint(self.barred_gpus(pod)))
+
+    def _pack_whole(self, pod: Pod, reserved: tuple[str, ...]) -> Packing | None:
+        """Takes the GPUs that Slurm granted, or else any. The fewer a node has left, the better it is."""
+        free = [uuid for uuid in self.free_whole if uuid not in reserved]
+        gpus = self.granted_gpus(pod) if pod.needs_job else free[: len(pod.devices)]
+        if len(gpus) < len(pod.devices) or not set(gpus).issubset(free):
+            return None
+        return Packing((len(free), 0), tuple(map(Place.whole, gpus)))
+
+    def _pack(self, pod: Pod, reserved: tuple[str, ...]) -> Packing | None:
+        if not pod.demand.slices:
+            return self._pack_whole(pod, reserved)
+        profiles, barred = pod.demand.profiles, reserved + self.barred_gpus(pod)
         if (profiles, barred) not in self._packings:
             if len(self._packings) == _PACKINGS_KEPT:  # users can make up any number of requests
                 self._packings.clear()
@@ -113,10 +158,26 @@ class NodeInfo:
 
 
 def _empty_gpus(record: GpuNode) -> dict[str, Layout]:
+    """Returns the GPUs that have MIG on, or may turn it on."""
+    if record.spec.whole_gpus and not record.spec.on_demand:
+        return {}
     empty = {model.name: layout_of(model) for model in record.status.models}
-    return {
-        gpu.uuid: empty[gpu.model] for gpu in record.status.gpus if gpu.state is GpuState.READY and gpu.model in empty
-    }
+    ready = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY and gpu.model in empty)
+    return {gpu.uuid: empty[gpu.model] for gpu in ready if not (gpu.whole and gpu.fixed)}
+
+
+def _carvable_now(gpus: dict[str, Layout], record: GpuNode) -> dict[str, Layout]:
+    """Leaves out those of Slurm's GPUs that are not borrowed, or not yet in MIG mode."""
+    if not record.spec.needs_loans:
+        return gpus
+    lent = record.open_loans().keys() - {gpu.uuid for gpu in record.status.gpus if gpu.whole}
+    return {uuid: layout for uuid, layout in gpus.items() if uuid in lent}
+
+
+def _whole_gpus(record: GpuNode) -> tuple[str, ...]:
+    """Returns the GPUs that have MIG off, or may turn it off."""
+    ready = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY)
+    return tuple(gpu.uuid for gpu in ready if gpu.whole or (record.spec.on_demand and not gpu.fixed))
 
 
 def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]:
@@ -128,9 +189,9 @@ def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]
 
 
 def why_closed(node: Node, record: GpuNode) -> str:
-    """Says why no slice can be carved on the node now, or returns an empty string."""
+    """Says why the agent can hand out nothing on the node now, or returns an empty string."""
     status = record.status
-    if not record.spec.carve:
+    if not (record.spec.carve or record.spec.whole_gpus):
         return "its pool does not carve it"
     if not node.ready:
         return "it is not Ready"
@@ -140,6 +201,8 @@ def why_closed(node: Node, record: GpuNode) -> str:
         return status.problem
     if node.advertised_slices:
         return "a device plugin advertises MIG slices on it"
+    if record.spec.whole_gpus and names.NVIDIA_GPU in node.allocatable:
+        return "a device plugin advertises GPUs on it"
     if not any(gpu.state is GpuState.READY for gpu in status.gpus):
         return next((gpu.problem for gpu in status.gpus if gpu.problem), "it has no usable GPU")
     return ""

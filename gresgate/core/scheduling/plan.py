@@ -81,12 +81,31 @@ class SharedNodes(NamedTuple):
     verdicts: Mapping[LikePods, Verdict] = {}
 
 
+class LoanRequest(NamedTuple):
+    """One GPU to borrow from Slurm, on any of these nodes."""
+
+    nodes: frozenset[str]
+    first_choice: str = ""  # where the job of its first pod runs
+
+
+class LoanPlan(NamedTuple):
+    """How the pods that wait for a loan are served, and which loans have done their work."""
+
+    borrow: Sequence[LoanRequest] = ()  # all that are wanted beside `counted`, whether or not their jobs exist yet
+    counted: frozenset[str] = frozenset()  # the UIDs of the loans that the ledgers had
+    room: Mapping[str, str] = {}  # by pod: the node that has room for it now
+    verdicts: Mapping[str, Verdict] = {}  # by pod
+    idle_since: Mapping[str, float] = {}  # by the loan's attempt
+    give_back: Mapping[str, str] = {}  # by the loan's attempt: its node
+
+
 @dataclass
 class Plan:
-    """The decisions of one cycle. `reserve` and `shared` go on from the last cycle's, and all else is news."""
+    """The decisions of one cycle. The first three go on from the last cycle's, and all else is news."""
 
     reserve: Reservations = field(default_factory=Reservations)
     shared: SharedNodes = field(default_factory=SharedNodes)
+    loans: LoanPlan = field(default_factory=LoanPlan)
 
     admit: list[Admission] = field(default_factory=list)
     wait: list[Wait] = field(default_factory=list)  # the one source of the pod's condition

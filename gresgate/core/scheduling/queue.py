@@ -5,8 +5,9 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
-from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.pod import Grant, Pod
 from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling.search import NoFit
@@ -35,6 +36,15 @@ class PoolPods:
     workload: PoolWorkload | Verdict | None = None
 
 
+class Borrower(NamedTuple):
+    """A slice pod that waits for a loan. Slurm has started a job for it, so no limit of Slurm's holds it."""
+
+    pod: Pod
+    grant: Grant  # of that job
+    node: str = ""  # where the job runs; empty once it has been given back
+    may_move: bool = True  # to another node, under a new job
+
+
 class Queue:
     def __init__(self) -> None:
         self.checked: dict[str, tuple[Pod, Verdict]] = {}  # held by an admission check that has news
@@ -43,6 +53,8 @@ class Queue:
         self.admitted: set[str] = set()  # until they are bound, or lose their place
         self.backing_off: set[str] = set()  # their admission was refused, and is tried again later
         self.unschedulable_since: dict[str, float] = {}  # of the assumed pods that kube-scheduler has refused
+        self.borrowers: dict[str, Borrower] = {}
+        self.loan_news: dict[frozenset[str], Verdict] = {}  # how the loan that was asked for on these nodes fares
         self._like: dict[Hashable, LikePods] = {}
         self._pods: dict[str, Pod] = {}
         self._like_of: dict[str, LikePods] = {}

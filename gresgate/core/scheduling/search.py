@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gresgate.core.mig.packing import hardest_first
 from gresgate.core.objects.pod import Pod
-from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling import filter as rules
 from gresgate.core.scheduling.filter import Obstacle, why_not
 from gresgate.core.scheduling.inventory import Inventory, Placement
@@ -28,7 +28,8 @@ class NoFit(NamedTuple):
 
     def verdict(self, pod: Pod) -> Verdict:
         if self.closest is None:
-            return Verdict(Reason.NO_CARVING_NODE, rules.NO_CARVED_NODE)
+            first = rules.hands_out_whole_gpus if pod.needs_whole_gpus else rules.is_carved
+            return Verdict(first.reason, first.message)
         return self.closest.verdict(pod)
 
 
@@ -110,10 +111,13 @@ class Search:
         return self._no_fit(before) if before.node in cluster.nodes and before.node not in changed else None
 
     def _promising(self, among: Collection[str]) -> Iterable[str]:
-        profiles = self._pod.demand.profiles
+        profiles, nodes = self._pod.demand.profiles, self._cluster.nodes
         if not self._pod.claim:
             return sorted(among)
         leftover = [name for name in self._allotted_on() if name in among]
+        if not profiles:
+            fullest_first = sorted((len(n.free_whole), name) for name in among if (n := nodes.get(name)) and n.whole)
+            return chain(leftover, (name for free, name in fullest_first if free >= len(self._pod.devices)))
         return chain(leftover, self._cluster.layouts.tightest_first(profiles[hardest_first(profiles)[0]], among))
 
     def _allotted_on(self) -> list[str]:

@@ -11,7 +11,7 @@ from gresgate.core.scheduling.cycle import plan
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Admission, Plan, Wait
 from gresgate.core.scheduling.policy import Policy
-from gresgate.core.scheduling.queue import PoolPods, Queue
+from gresgate.core.scheduling.queue import Borrower, PoolPods, Queue
 
 
 def why_other_gate(pod: Pod) -> Verdict | None:
@@ -37,7 +37,8 @@ class State:
         queue, cluster, last = self.queue, self.cluster, self.last
         has_pods = any(queue) or queue.checked or queue.dedicated or queue.unschedulable_since or cluster.refusals
         holds_some = last.reserve.by_node or last.reserve.lapses or last.shared.awaited or cluster.pool_claims
-        return bool(last.reserve.version) and not (has_pods or holds_some)
+        has_loans = queue.borrowers or cluster.with_loans or last.loans.verdicts or last.loans.idle_since
+        return bool(last.reserve.version) and not (has_pods or holds_some or has_loans)
 
     def cycle(self, now: float) -> set[str]:
         """Plans, and takes the plan as done. Returns the pods that have a new verdict; `last` has the rest."""
@@ -68,8 +69,11 @@ class State:
     def update_pod(self, pod: Pod, exists: bool, now: float) -> None:
         """Takes in a pod of any scheduler, or its deletion."""
         old, fresh_terms = self._pods.pop(pod.key, None), self._fresh_terms(pod) if pod.node else []
-        if old and not pod.needs_pool and (old.granted_node, old.rules) != (pod.granted_node, pod.rules):
+        if old and not pod.needs_pool and _where(old) != _where(pod):
             self._take_back(pod.key)
+        borrower = self.queue.borrowers.pop(pod.key, None)
+        if borrower and exists and pod.awaits_node and not pod.granted_node and pod.notes == borrower.pod.notes:
+            self.queue.borrowers[pod.key] = borrower._replace(pod=pod)
         self.cluster.update_pod(pod, exists)
         self._split_by(fresh_terms)
         self._review_refusals(pod, exists)
@@ -93,9 +97,24 @@ class State:
         pod = self._pods.get(pod_uid)
         if pod is None or not _awaits_a_check(pod) or (pod.ours and pod.other_gates):
             return False
-        if pod_uid in self.queue.checked or verdict != self._outcomes.get(pod_uid):
+        if (
+            self.queue.borrowers.pop(pod_uid, None)
+            or pod_uid in self.queue.checked
+            or verdict != self._outcomes.get(pod_uid)
+        ):
             self.queue.checked[pod_uid] = pod, verdict
         return pod_uid in self.queue.checked
+
+    def await_loan(self, borrower: Borrower) -> bool:
+        """Takes in that a pod needs only a loan, until an admission check reports on it. Returns if that is news."""
+        pod = self._pods.get(borrower.pod.key)
+        if pod is None or pod.granted_node or self.queue.borrowers.get(pod.key) == borrower._replace(pod=pod):
+            return False
+        self.queue.checked.pop(pod.key, None)
+        self.queue.borrowers[pod.key] = borrower._replace(pod=pod)
+        others = {uid: verdict for uid, verdict in self.last.loans.verdicts.items() if uid != pod.key}
+        self.last.loans = self.last.loans._replace(verdicts=others)  # so that it is told again
+        return True
 
     def describe(self, pod: Pod, workload: PoolWorkload | Verdict) -> None:
         """Takes in what the owners of a dedicated pool's largest pod say of their workload."""
@@ -145,7 +164,7 @@ class State:
                 queue.add(pod, self._key(pod))
 
     def _key(self, pod: Pod) -> Hashable:
-        grant = (pod.job, pod.granted_node) if pod.granted_node else None
+        grant = (pod.job, pod.granted_node, pod.grant) if pod.granted_node else None
         return pod.signature, pod.gated, grant, frozenset(self.cluster.topology.terms_against(pod))
 
     def _admit(self, admission: Admission, now: float) -> None:
@@ -215,6 +234,10 @@ class State:
                 node.provisioned for node in changed if node.provisioned in self.queue.dedicated
             )
         self._version_seen = self.cluster.version
+
+
+def _where(pod: Pod) -> Hashable:
+    return pod.granted_node, pod.grant, pod.rules
 
 
 def _awaits_a_check(pod: Pod) -> bool:

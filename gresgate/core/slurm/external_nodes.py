@@ -31,7 +31,8 @@ def external_node(node: Node, record: GpuNode | None, mig_gres: str, feature: st
     if node.labels.get(names.EXTERNAL_NODE) != "true" or not node.address or node.provisioned:
         return None
     static = [Gres("gpu", name.removeprefix(names.MIG_PREFIX), n) for name, n in node.advertised_slices.items()]
-    gres = (Gres("gpu", "", node.whole_gpus), *static, Gres(mig_gres, "", _compute_slices(record) if record else 0))
+    gpus = len(record.status.gpus) if record and record.spec.whole_gpus else node.whole_gpus
+    gres = (Gres("gpu", "", gpus), *static, Gres(mig_gres, "", _compute_slices(record) if record else 0))
     cpus, memory = node.allocatable.get("cpu", 1), node.allocatable.get("memory", 0)
     name = labelled_name(node) or node.name
     return ExternalNode(

@@ -42,7 +42,7 @@ def resources_for(
         needed |= _gres_of(pod, mig_gres, types)
     gres = _with_annotation(needed, settings.gres, mig_gres)
     # A device plugin hands out other GPUs than the ones that Slurm granted, so sbatch jobs must keep off the node.
-    isolation = tenant.isolation if any(item.name == "gpu" for item in gres) else "None"
+    isolation = tenant.isolation if any(pod.demand.wants_devices and not pod.claim for pod in pods) else "None"
     return NodeResources(
         cpus=max(1, settings.cpu_per_task, *(math.ceil(pod.demand.millicpus / 1000) for pod in pods)),
         mebibytes=max(settings.mem_per_node, *(pod.demand.mebibytes or tenant.default_memory or 0 for pod in pods)),
@@ -57,7 +57,7 @@ def check_node_count(settings: JobSettings, pods: int) -> None:
 
 
 def _gres_of(pod: Pod, mig_gres: str, types: set[str]) -> Counter[tuple[str, str]]:
-    needed = Counter({("gpu", ""): pod.demand.gpus})
+    needed = Counter({("gpu", ""): len(pod.devices) if pod.needs_whole_gpus else pod.demand.gpus})
     for profile in pod.demand.profiles:
         if pod.claim:
             needed[mig_gres, ""] += parse_profile(profile).compute

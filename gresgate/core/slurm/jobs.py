@@ -6,7 +6,7 @@ from enum import Enum, auto
 import msgspec
 
 from gresgate.core import names
-from gresgate.core.objects.pod import Pod, PodRef
+from gresgate.core.objects.pod import Grant, Pod, PodRef
 from gresgate.core.objects.records import Record
 
 _ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"} | {
@@ -17,6 +17,7 @@ _OTHER_FLAGS = {"COMPLETING", "LAUNCH_FAILED", "REQUEUED", "REQUEUE_HOLD", "REQU
     *("RESIZING", "REVOKED", "RESV_DEL_HOLD", "SIGNALING", "STAGE_OUT", "UPDATE_DB", "EXPEDITING")
 }
 _NOBODY = 99  # the uid that Slurm 24.11 gives the job of a user whom it cannot resolve
+_NO_LIMIT = 365 * 86400  # how long Slurm says that a job without a time limit runs
 LOAN = "gresgate:loan"  # in place of the owner's name, which no pod can have
 _KNOWN = {"PENDING", "RUNNING", "SUSPENDED"} | _ENDED | _UNSETTLED | _OTHER_FLAGS
 
@@ -93,6 +94,11 @@ class Job(Record, frozen=True):
         return "RUNNING" in self.states and self.reason == "Prolog"
 
     @property
+    def is_held_up(self) -> bool:
+        """Whether Slurm has looked at the job and not started it."""
+        return self.reason not in ("", "None")
+
+    @property
     def has_no_user(self) -> bool:
         return self.uid == _NOBODY
 
@@ -105,6 +111,11 @@ class Job(Record, frozen=True):
 
     def belongs_to(self, pod: Pod, installation: str) -> bool:
         return bool(self.made_by(installation) and self.tag and pod.ticket and self.tag.owner.uid == pod.ticket.owner)
+
+    def grant_on(self, node: str) -> Grant:
+        """Returns what the running job holds on the node, which goes by Slurm's name."""
+        gpus, seconds = self.gpus.get(node, ()), self.end_time - self.start_time
+        return Grant(gpus, seconds, self.end_time) if 0 < seconds < _NO_LIMIT else Grant(gpus)
 
     def node_for(self, pod: Pod) -> str | None:
         index = pod.ticket.seat if pod.ticket else -1

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from gresgate.core import names
+from gresgate.core.mig.gpu_node import GpuOrder, SlurmGpus
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.records import Record
@@ -28,6 +29,11 @@ class SlurmNode(Record, frozen=True):
     @property
     def busy(self) -> bool:
         return not self.states.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING"))
+
+    def gpus(self, order: GpuOrder | None) -> SlurmGpus:
+        """Says how it numbers its GPUs. No job runs on an external node, so any order will do there."""
+        count = sum(item.units for item in self.gres if item.name == "gpu")
+        return SlurmGpus(count, order or "PCI") if self.external else SlurmGpus(count, order, self.slurmd_start_time)
 
 
 def ownership_markers(installation: str) -> tuple[str, str]:

@@ -2,7 +2,8 @@
 
 Watches: pods, nodes, GpuNodes, GpuPools, NodePoolClaims and volumes, and what the admission checks report.
 Decides: `core.scheduling.cycle.plan`, which does not await and so sees one state.
-Writes: NodePoolClaims and reservations, and through `PodWriter` all that concerns a pod.
+Writes: NodePoolClaims and reservations, and through `PodWriter` all that concerns a pod. The reconcilers of
+    loans read their part of the plan.
 """
 
 import asyncio
@@ -17,8 +18,9 @@ from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Verdict
-from gresgate.core.scheduling.plan import NodeRequest, Plan
+from gresgate.core.scheduling.plan import LoanPlan, NodeRequest, Plan
 from gresgate.core.scheduling.policy import Policy
+from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.scheduling.state import State
 from gresgate.reconcilers.gate.pod_writer import PodWriter
 from gresgate.runtime.listeners import Listeners
@@ -47,6 +49,24 @@ class Gate:
     def awaited(self) -> frozenset[str] | None:
         """The shared NodePoolClaims that pods wait for, or None until that is known."""
         return self._state.last.shared.awaited
+
+    @property
+    def loans(self) -> LoanPlan:
+        return self._state.last.loans
+
+    def awaits_loan(self, pod: Pod) -> bool:
+        return pod.key in self._state.queue.borrowers
+
+    def await_loan(self, borrower: Borrower) -> None:
+        """Says that a pod needs only a loan. That holds until the next `report` on it."""
+        if self._state.await_loan(borrower):
+            self._cycles.add(None)
+
+    def report_loans(self, news: dict[frozenset[str], Verdict]) -> None:
+        """Says how the loans that were asked for fare, by the nodes of each request."""
+        if news != self._state.queue.loan_news:
+            self._state.queue.loan_news = news
+            self._cycles.add(None)
 
     def report(self, pod: Pod, verdict: Verdict) -> None:
         """Says why an admission check, such as the pod's Slurm job, still holds the pod."""

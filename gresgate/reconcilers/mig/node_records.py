@@ -1,8 +1,8 @@
 """Gives each node of a GpuPool its GpuNode, whichever came first, and removes the GpuNode once it is empty.
 
 Watches: nodes, GpuNodes, GpuPools, NodePoolClaims, pods, Slurm's nodes, and the uninstall switch.
-Decides: which GpuPool has the node (`core.pools.gpu_pool`), whether it is carved, and whether it is Slurm's.
-Writes: GpuNodes, except their allocations and reservations, and the removal of stale MIG resources from a node.
+Decides: which GpuPool has the node (`core.pools.gpu_pool`), what the agent hands out there, and how Slurm sees it.
+Writes: GpuNodes, but for their allocations, reservations and loans, and the removal of stale resources from a node.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.slurm_map import SlurmMap
-from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec
+from gresgate.core import names
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, SlurmGpus
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
@@ -20,6 +21,8 @@ from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.runtime.work import Work
+
+_FIELDS = ("pool", "carve", "in_slurm", "leaving", "whole_gpus", "on_demand", "slurm")
 
 
 class NodeRecords:
@@ -62,10 +65,7 @@ class NodeRecords:
         snapshot, ledger = self._cluster.snapshot, self._cluster.ledger
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
         pool = next(iter(snapshot.pools_of(node)), None) if node else None
-        pool_claim = snapshot.pool_claims.get(node.provisioned) if node else None
-        # The swap that stops the carving also defeats a bind that has yet to allot, before the node is deleted.
-        carve = pool is not None and pool.spec.mig == "Dynamic" and not (pool_claim and pool_claim.retiring)
-        wanted = GpuNodeSpec(pool.key, carve, self._in_slurm(name, record)) if pool else GpuNodeSpec()
+        wanted = self._spec_in(pool, node, record) if pool and node else GpuNodeSpec()
         if record and record.spec.pool != wanted.pool and not _is_empty(record, node, snapshot.pods_on[name]):
             wanted = replace(wanted, pool=record.spec.pool, leaving=True)
         if record is None:
@@ -73,10 +73,28 @@ class NodeRecords:
                 await ledger.create(name, wanted)
         elif pool is None and not wanted.leaving and _is_empty(record, node, ()):
             await ledger.delete(record)
-        elif replace(record.spec, allocations=(), reservation=None) != wanted:
-            await ledger.swap(record, pool=wanted.pool, carve=carve, in_slurm=wanted.in_slurm, leaving=wanted.leaving)
-        if node and carve:
-            await self._remove_stale_resources(node)
+        elif changes := {f: getattr(wanted, f) for f in _FIELDS if getattr(wanted, f) != getattr(record.spec, f)}:
+            await ledger.swap(record, **changes)
+        if node and (wanted.carve or wanted.whole_gpus):
+            await self._remove_stale_resources(node, wanted.whole_gpus)
+
+    def _spec_in(self, pool: GpuPool, node: Node, record: GpuNode | None) -> GpuNodeSpec:
+        spec = GpuNodeSpec(pool.key, in_slurm=self._in_slurm(node.name, record))
+        pool_claim = self._cluster.snapshot.pool_claims.get(node.provisioned)
+        if pool_claim and pool_claim.retiring:
+            return spec  # which also defeats a bind that has yet to allot, before the node is deleted
+        if not pool.spec.agent_has_whole_gpus:
+            return replace(spec, carve=pool.spec.mig == "Dynamic")
+        slurm = self._slurm_gpus(node.name, pool, record)
+        return replace(spec, whole_gpus=True, on_demand=pool.spec.mig == "OnDemand", slurm=slurm)
+
+    def _slurm_gpus(self, name: str, pool: GpuPool, record: GpuNode | None) -> SlurmGpus | None:
+        if self._slurm_map is None:
+            return None
+        if (nodes := self._slurm_map.current) is None:
+            return record.spec.slurm if record else None
+        peer = nodes.slurm_nodes.get(nodes.slurm_names.get(name, ""))
+        return peer.gpus(pool.spec.gpu_order) if peer else None
 
     def _in_slurm(self, name: str, record: GpuNode | None) -> bool | None:
         if self._slurm_map is None:
@@ -85,12 +103,13 @@ class NodeRecords:
             return record.spec.in_slurm if record else None
         return name in self._slurm_map.current.in_slurm
 
-    async def _remove_stale_resources(self, node: Node) -> None:
-        """Removes the MIG resources that a former device plugin left at zero.
+    async def _remove_stale_resources(self, node: Node, whole_gpus: bool) -> None:
+        """Removes the resources that are now the agent's, and that a former device plugin left at zero.
 
         The kubelet fails every pod that asks for one of them.
         """
-        if stale := dict.fromkeys(name for name, count in node.advertised_slices.items() if not count):
+        ours = (*node.advertised_slices, names.NVIDIA_GPU) if whole_gpus else node.advertised_slices
+        if stale := dict.fromkeys(name for name in ours if node.allocatable.get(name) == 0):
             patch = {
                 "metadata": {"resourceVersion": str(node.version)},
                 "status": {"capacity": stale, "allocatable": stale},
@@ -99,9 +118,9 @@ class NodeRecords:
 
 
 def _is_empty(record: GpuNode, node: Node | None, pods: Iterable[Pod]) -> bool:
-    """Says whether no slice and no live pod is left on the node.
+    """Says whether no slice, loan or live pod is left on the node.
 
     The last report of a node that no longer exists will never be corrected, so it does not count.
     """
-    reported = node is not None and any(piece.pod_uid for piece in record.status.slices)
-    return not (record.spec.allocations or reported) and all(pod.finished for pod in pods)
+    reported = node is not None and (record.status.fenced or any(piece.pod_uid for piece in record.status.slices))
+    return not (record.spec.allocations or record.spec.loans or reported) and all(pod.finished for pod in pods)

@@ -1,6 +1,6 @@
-"""Acts on what the agents report about the slices of bound pods.
+"""Acts on what the agents report about the slices and whole GPUs of bound pods.
 
-Watches: bound pods with carved slices, GpuNodes and nodes.
+Watches: bound pods that have those from the agent, GpuNodes and nodes.
 Decides: by the agent's report since the node's last boot, whether a pod's slices are lost, delayed or still unused.
 Writes: deletes the pod, records an event, or touches the pod so that its kubelet tries again.
 """
@@ -64,7 +64,7 @@ class SliceUsers:
             self._recorded.pop(pod_uid, None)
         if pod and record and not fault:
             prepared = [piece.prepared for piece in record.status.slices if piece.pod_uid == pod_uid]
-            if len(prepared) == len(pod.demand.slices) and (pod.awaits_sandbox or not any(prepared)):
+            if len(prepared) == len(pod.devices) and (pod.awaits_sandbox or not any(prepared)):
                 return await self._nudge(pod, record.status.boot_id, _LEAST_PAUSE_ONCE_PREPARED * any(prepared))
         self._nudging.pop(pod_uid, None)
         return None

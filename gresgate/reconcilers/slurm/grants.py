@@ -3,7 +3,7 @@
 Watches: our Slurm jobs, and the unbound pods that have one.
 Decides: `core.scheduling.grants`.
 Writes: the granted node on the pod, a pending job's excluded nodes, and the removal of the job label. It deletes the
-    bound pods of a gang that timed out. Why a pod waits goes to the gate.
+    bound pods of a gang that timed out. Why a pod waits, or that it needs a loan, goes to the gate.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
 from gresgate.core.errors import Paused
-from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.pod import Pod, Retries
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.advice import unknown_user
 from gresgate.core.scheduling.candidate_nodes import candidates_for
-from gresgate.core.scheduling.grants import exclusions_for, why_pending, why_unusable
+from gresgate.core.scheduling.grants import exclusions_for, grant_for, why_pending, why_unusable
+from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.slurm.jobs import Job, Phase, Unknown
 from gresgate.core.slurm.nodes import NodeMap
 from gresgate.core.slurm.unused_nodes import is_over
@@ -25,6 +26,7 @@ from gresgate.reconcilers.gate import Gate
 from gresgate.runtime.work import Work
 from gresgate.slurm.api import Refused
 
+_NO_GRANT = {names.GRANTED_NODE: None, names.GRANT: None}
 _RECHECK_SECONDS = 0.25  # only while a running job's node cannot take its pod
 
 
@@ -73,12 +75,10 @@ class Grants:
 
     async def _wait(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> None:
         """Reports why the job does not run, and keeps its excluded nodes up to date while it is pending."""
-        pods = self._cluster.pods
-        waiting = [
-            await pods.patch_metadata(p, annotations={names.GRANTED_NODE: None}) if p.granted_node else p
-            for p in waiting
-        ]
-        self._report(waiting, why_pending(job, self._cluster.snapshot.now()))
+        waiting = [await self._revoke(pod) for pod in waiting]
+        # A pod keeps its room on a loan until Slurm has looked at its job.
+        told = [pod for pod in waiting if job.is_held_up or not self._gate.awaits_loan(pod)]
+        self._report(told, why_pending(job, self._cluster.snapshot.now()))
         if "PENDING" not in job.states or (membership := waiting[0].ticket) is None:
             return
         candidates = candidates_for(
@@ -105,9 +105,11 @@ class Grants:
         now, waiting = self._cluster.snapshot.now(), [pod for pod in members if pod.awaits_node]
         left = self._deadlines.setdefault(job.id, now + self._slurm.settings.bind_seconds) - now
         if moved := [p for p in waiting if p.granted_node and nodes.slurm_names.get(p.granted_node) != job.node_for(p)]:
-            await self._cluster.pods.patch_metadata(moved[0], annotations={names.GRANTED_NODE: None})
+            await self._revoke(moved[0])
             return 0
         unusable = why_unusable(job, members, nodes, self._gate.inventory)
+        if unusable and unusable.needs_loan and (left > 0 or len(members) == 1):
+            return await self._await_loan(job, waiting, nodes, left)
         if left <= 0 or (unusable and unusable.lasting):
             why = unusable.verdict.message if unusable else f"The pod was not bound in time under Slurm job {job.id}"
             avoid = [unusable.node] if unusable else [job.node_for(pod) or "" for pod in waiting]
@@ -117,11 +119,38 @@ class Grants:
             self._report(waiting, unusable.verdict)
             return _RECHECK_SECONDS
         for pod in waiting:
-            if not pod.granted_node:
-                await self._cluster.pods.patch_metadata(
-                    pod, annotations={names.GRANTED_NODE: nodes.nodes[job.node_for(pod) or ""].name}
-                )
+            node = nodes.nodes.get(job.node_for(pod) or "")
+            grant = grant_for(pod, job, self._gate.inventory.nodes.get(node.name)) if node else pod.grant
+            if node and (pod.granted_node, pod.grant) != (node.name, grant):
+                await self._cluster.pods.patch_metadata(pod, {}, {names.GRANTED_NODE: node.name, names.GRANT: grant})
         return left
+
+    async def _await_loan(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap, left: float) -> float | None:
+        """Has a GPU borrowed for the pods. A lone pod gives its job back unless that will soon be on the job's node.
+
+        It follows room to another node only once, for Slurm may never let its job run there.
+        """
+        for pod in waiting:
+            name, is_alone = job.node_for(pod) or "", bool(pod.ticket and pod.ticket.seats == 1)
+            if not (pod.needs_slices and name in nodes.nodes):
+                continue
+            node, plan = nodes.nodes[name].name, self._gate.loans
+            borrower = Borrower(await self._revoke(pod), job.grant_on(name), node, is_alone and not pod.setback.count)
+            verdict = plan.verdicts.get(pod.key)
+            is_hopeless = verdict and verdict.reason in (Reason.NO_LOAN_POSSIBLE, Reason.LOANS_AT_LIMIT)
+            if is_alone and (
+                left <= 0 or (borrower.may_move and (is_hopeless or plan.room.get(pod.key, node) != node))
+            ):
+                at_once = pod.setback.again(0, ())  # the gate decides when it gets the next job, and no back-off
+                pod = await self._take_job_off(borrower.pod, at_once)
+                self._gate.await_loan(Borrower(pod, borrower.grant))
+                self._deadlines.pop(job.id, None)
+                return None
+            self._gate.await_loan(borrower)
+        return _RECHECK_SECONDS
+
+    async def _revoke(self, pod: Pod) -> Pod:
+        return await self._cluster.pods.patch_metadata(pod, annotations=_NO_GRANT) if pod.granted_node else pod
 
     async def _abandon(self, job: Job, members: Sequence[Pod], why: str, avoid: Sequence[str]) -> None:
         """Gives the job back, and deletes those of its pods that are bound.
@@ -144,9 +173,12 @@ class Grants:
         """Takes the job off the pods, which then get a new one. `Leaks` cancels a job that no pod names."""
         now = self._cluster.snapshot.now()
         for pod in pods:
-            annotations = {names.TICKET: None, names.GRANTED_NODE: None, names.SETBACK: pod.setback.again(now, avoid)}
-            pod = await self._cluster.pods.patch_metadata(pod, {names.JOB: None}, annotations)
+            pod = await self._take_job_off(pod, pod.setback.again(now, avoid))
             self._gate.report(pod, Verdict(reason, f"{why}; the pod will get a new job"))
+
+    async def _take_job_off(self, pod: Pod, retries: Retries) -> Pod:
+        annotations = {names.TICKET: None, names.SETBACK: retries, **_NO_GRANT}
+        return await self._cluster.pods.patch_metadata(pod, {names.JOB: None}, annotations)
 
     def _report(self, pods: Sequence[Pod], verdict: Verdict) -> None:
         for pod in pods:

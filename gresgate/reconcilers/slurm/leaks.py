@@ -1,4 +1,4 @@
-"""Ends our Slurm jobs that no live pod holds. Nothing else in gresgate ends a job.
+"""Ends the Slurm jobs that no live pod holds. Nothing else in gresgate ends a pod's job.
 
 Watches: our Slurm jobs, and the pods that have one.
 Decides: `core.slurm.orphans.holds_job_until` and `core.slurm.exit_codes`, after fresh reads of the pods and the job.
@@ -77,11 +77,11 @@ class Leaks:
         return await self._end(replace(job, user=jobs.ownership.user_to_act_as(job)), tag)
 
     def _tag_if_ours(self, job: JobView) -> Tag | None:
-        """Returns the tag of a job of ours that has not ended.
+        """Returns the tag of a pod's job that has not ended.
 
         It goes by the states alone, for a job in its preemption grace time still holds its GPUs.
         """
-        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED:
+        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED or (job.tag and job.tag.is_loan):
             return None
         return job.tag if self._slurm.jobs.ownership.covers(job) else None
 

@@ -48,7 +48,7 @@ class NodeStates:
         self._surveys.add(None)
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
-        if old is None or old.status.gpus != record.status.gpus:
+        if old is None or (old.status.gpus, old.spec.whole_gpus) != (record.status.gpus, record.spec.whole_gpus):
             self._surveys.add(None)
 
     async def _survey(self, _: None) -> None:

@@ -1,6 +1,6 @@
-"""Deletes bound pods whose job no longer runs, and warns those whose job soon will not.
+"""Deletes bound pods whose job or loan no longer runs, and warns those whose job soon will not.
 
-Watches: our Slurm jobs, and the bound pods that need one.
+Watches: our Slurm jobs, the bound pods that need one, and the loans in the ledgers.
 Decides: `core.slurm.orphans`, once more after a fresh read of the job.
 Writes: the pod's deletion, its brake label, and the event that warns of the time limit.
 """
@@ -10,9 +10,11 @@ from datetime import UTC, datetime
 from gresgate import metrics
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm.jobs import Gone, Job, JobView, Phase, Unknown
+from gresgate.core.slurm.loans import why_loan_is_lost
 from gresgate.core.slurm.orphans import CONFIRMED, HELD, brake_engages, depends_on_job, grace_within, why_orphaned
 from gresgate.runtime.work import Work
 
@@ -32,12 +34,20 @@ class Orphans:
         self._work = Work("orphans", self._reconcile, workers=16)
 
     async def run(self) -> None:
-        async with self._slurm.jobs.listeners.adding(self._on_job), self._cluster.snapshot.pods.watching(self._on_pod):
+        async with (
+            self._slurm.jobs.listeners.adding(self._on_job),
+            self._cluster.snapshot.pods.watching(self._on_pod),
+            self._cluster.snapshot.gpu_nodes.watching(self._on_record),
+        ):
             await self._work.run()
 
     def _on_pod(self, pod: Pod, *_: object) -> None:
         if pod.needs_job and pod.node:
             self._work.add(pod.key)
+
+    def _on_record(self, record: GpuNode, *_: object) -> None:
+        if any(loan.ended for loan in record.spec.loans):
+            self._work.add_all(allocation.pod.uid for allocation in record.spec.allocations)
 
     def _on_job(self, job_id: int) -> None:
         self._work.add_all(pod.key for pod in self._cluster.snapshot.pods_of_job[job_id] if pod.node)
@@ -72,7 +82,10 @@ class Orphans:
         return self._slurm.jobs.view(pod.job_in_use) or Unknown("it has not been read yet")
 
     def _why_orphaned(self, pod: Pod, view: JobView) -> Verdict | None:
-        return why_orphaned(pod, view, self._slurm.installation)
+        """Asks about the pod's own job first, so that the brake also holds for loans that Slurm has lost with it."""
+        if (verdict := why_orphaned(pod, view, self._slurm.installation)) or not isinstance(view, Job):
+            return verdict
+        return why_loan_is_lost(pod, self._cluster.snapshot.gpu_nodes.get(pod.node))
 
     def _brake_is_on(self) -> bool:
         now = self._cluster.snapshot.now()

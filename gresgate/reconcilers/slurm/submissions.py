@@ -103,7 +103,7 @@ class Submissions:
             elif submission.verdict and submission.verdict.reason is Reason.SLURM_UNREACHABLE:
                 submission.not_before = now + _OUTAGE_PAUSE
         for pod in self._members(submission):
-            if submission.verdict:
+            if submission.verdict and submission.verdict.reason is not Reason.LOAN_PENDING:  # the gate says more
                 self._gate.report(pod, submission.verdict)
         return submission.not_before - now if submission.not_before > now else None
 
@@ -133,8 +133,10 @@ class Submissions:
     async def _assign_first(self, key: str, pods: list[Pod], workload: Workload) -> None:
         """Gives the first of the pods a job: an unused node of its gang's, or else a new one."""
         gang, assigned = workload.gang, self._cluster.snapshot.pods_of_gang[key]
+        if self._gate.awaits_loan(pods[0]) and pods[0].key not in self._gate.loans.room:
+            raise NotSubmitted(Reason.LOAN_PENDING, "Waiting for a loan")
         if gang is None:
-            return await self._submitter.submit(pods[:1], workload)
+            return await self._submitter.submit(pods[:1], workload, room=self._gate.loans.room.get(pods[0].key, ""))
         needed = self._submitter.resources_for(pods[:1], workload)
         for job_id, membership in unused_nodes(assigned, self._slurm.jobs.view, self._slurm.installation):
             if membership.shape.covers(needed):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
-from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
@@ -48,8 +47,11 @@ class Submitter:
         gres = self._slurm.settings.mig_gres
         return resources_for(pods, workload.settings, workload.tenant, gres, self.nodes().slurm_nodes.values())
 
-    async def submit(self, pods: Sequence[Pod], workload: Workload, gang: str = "") -> None:
-        """Submits a job with one node for each pod, and assigns the first pod to it. The caller assigns the rest."""
+    async def submit(self, pods: Sequence[Pod], workload: Workload, gang: str = "", room: str = "") -> None:
+        """Submits a job with one node for each pod, and assigns the first pod to it. The caller assigns the rest.
+
+        `room` is the node on which the gate keeps room for a pod that has waited for a loan.
+        """
         owner, nodes, per_node = pods[0], self.nodes(), self.resources_for(pods, workload)
         check_node_count(workload.settings, len(pods))
         if any(may_clash(pod, other) for other in self._without_a_node() for pod in pods):
@@ -67,9 +69,9 @@ class Submitter:
             await self._try_label(owner, membership)
         self._slurm.jobs.submitting.add(owner.key)
         try:
-            job_id = await self._first_accepted(
-                spec, everywhere - candidates.preferred, everywhere - candidates.possible
-            )
+            first = candidates.possible & {nodes.slurm_names.get(room)} or candidates.tightest
+            choices = first, candidates.preferred, candidates.possible
+            job_id = await self._submit(spec, *(everywhere - allowed for allowed in choices))
             await self.assign(owner, job_id, membership)
         finally:
             self._slurm.jobs.submitting.discard(owner.key)
@@ -104,18 +106,10 @@ class Submitter:
             self._refusing.add(pod.ref.namespace)
             raise NotSubmitted(Reason.JOB_LABEL_REFUSED, f"The label {names.JOB} cannot be written: {error}") from None
 
-    async def _first_accepted(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
-        """Submits the job with each set of excluded nodes in turn, until Slurm takes it.
-
-        The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest.
-        """
-        refusal = ""
-        for excluded in dict.fromkeys(exclusions):
-            try:
-                return await self._slurm.api.submit(replace(spec, excluded=excluded))
-            except Refused as error:
-                refusal = str(error)
-            except SlurmError as error:
-                raise NotSubmitted(Reason.SLURM_UNREACHABLE, str(error)) from None
-        self._slurm.map.refresh_soon()  # an excluded node may have been deleted
-        raise NotSubmitted(Reason.SLURM_REFUSED, f"Slurm refused the job: {refusal}")
+    async def _submit(self, spec: JobSpec, *exclusions: frozenset[str]) -> int:
+        try:
+            return await self._slurm.submit(spec, *exclusions)
+        except Refused as error:
+            raise NotSubmitted(Reason.SLURM_REFUSED, f"Slurm refused the job: {error}") from None
+        except SlurmError as error:
+            raise NotSubmitted(Reason.SLURM_UNREACHABLE, str(error)) from None
