@@ -45,5 +45,5 @@ def inventory_of(*records):
 def allocations_for(pod, places):
     return tuple(
         Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, request.containers, pod.claim, "attempt")
-        for p, request in zip(places, pod.demand.slices, strict=True)
+        for p, request in zip(places, pod.devices, strict=True)
     )
