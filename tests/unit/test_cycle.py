@@ -10,7 +10,7 @@ from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling import filter as rules
 from gresgate.core.scheduling.search import Search
-from tests.support.records import carved
+from tests.support.records import allocations_for, carved
 from tests.support.stories import MEDIUM, POLICY, SMALL, WHOLE, ZONE, Story, apart, machine, mounting, pod, spread
 
 WEB, NIC = {"app": "web"}, {"example.com/nic": 1}
@@ -149,6 +149,17 @@ class TestRefusals:
         assert story.settle(after=30) == {"a": "NoSliceFree"}
         story.delete("full")
         assert story.settle() == {"a": "Admitted"} and story.cluster.assumed["a"].node == "x"
+
+    @pytest.mark.parametrize("allotted_after", [1, 30])
+    def test_an_allocation_shows_that_the_pod_has_got_past_the_scheduler(self, allotted_after):
+        story = Story("x")
+        story.create(pod("a", SMALL))
+        story.settle()
+        places = story.cluster.assumed["a"].places
+        story.refuse("a", "0/1 nodes are available: 1 gresgate: no room for 1g.10gb.")  # by a replica that lags
+        story.settle(after=allotted_after)
+        story.change_ledger("x", allocations=allocations_for(story.pods["a"], places))
+        assert story.settle(after=29) == {"a": "Admitted"} and story.cluster.refusals == {}
 
     def test_nothing_is_learned_when_the_filter_has_come_to_agree(self):
         story = Story("x", "y")

@@ -14,9 +14,12 @@ _LONGEST_REMEMBERED_SECONDS = 6 * 3600
 
 
 def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: Policy, now: float) -> None:
-    """Requeues such a pod if the filter has come to refuse its node too, and otherwise learns from the refusal."""
+    """Requeues such a pod if the filter has come to refuse its node too, and otherwise learns from the refusal.
+
+    A pod with an allocation has got past kube-scheduler, whatever its condition still says.
+    """
     for signature, refusal in cluster.refusals.items():
-        if now >= refusal.expires:
+        if now >= refusal.expires or any(pod_uid in cluster.allotted_on for pod_uid in refusal.pods):
             plan.refusals[signature] = None
         else:
             plan.wake_at(refusal.expires)
@@ -27,7 +30,7 @@ def review_unschedulable(plan: Plan, cluster: Inventory, queue: Queue, policy: P
             continue
         pod, node = cluster.topology.placed[pod_uid].pod, cluster.assumed[pod_uid].node
         due = first_look if pod.needs_job else since + policy.unschedulable_seconds
-        if Search(pod, cluster).obstacle(node):
+        if pod_uid in cluster.allotted_on or Search(pod, cluster).obstacle(node):
             plan.requeue.append(pod)
         elif now < due:
             plan.wake_at(due)
