@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gresgate.core.mig.gpu_node import LoanState as State
 from gresgate.core.mig.gpu_node import Place
 from gresgate.core.objects.pod import PodRef
-from gresgate.core.scheduling.loan_jobs import excluded_for, pair_up
+from gresgate.core.scheduling.loan_requests import excluded_for, pair_up
 from gresgate.core.scheduling.plan import LoanRequest
 from gresgate.core.slurm.jobs import LOAN, Gone, Job, Tag, Unknown
 from gresgate.core.slurm.loan_settings import LoanSettings

@@ -1,6 +1,6 @@
 """Decides what a job's state means for its pods that are not bound yet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from gresgate.core.scheduling.candidate_nodes import CandidateNodes
 from gresgate.core.scheduling.filter import has_free_slices
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo
+from gresgate.core.scheduling.plan import LoanPlan
+from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.scheduling.search import Search
 from gresgate.core.slurm.jobs import Job
 from gresgate.core.slurm.nodes import NodeMap
@@ -32,7 +34,7 @@ class UnusableGrant(NamedTuple):
 def why_pending(job: Job, now: float) -> Verdict:
     reason = f" ({job.reason})" if job.is_held_up else ""
     estimate = ""
-    if "PENDING" in job.states and 0 < job.start_time - now < _NO_ESTIMATE:
+    if job.is_pending and 0 < job.start_time - now < _NO_ESTIMATE:
         start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
         estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
     return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")
@@ -66,6 +68,24 @@ def why_unusable(job: Job, members: Sequence[Pod], nodes: NodeMap, inventory: In
 def grant_for(pod: Pod, job: Job, node: NodeInfo | None) -> Grant | None:
     """Returns what the pod must record of its running job: nothing, unless it shares the node with Slurm GPU by GPU."""
     return job.grant_on(job.node_for(pod) or "") if pod.claim and node and node.record.spec.whole_gpus else None
+
+
+def is_alone(pod: Pod) -> bool:
+    return pod.ticket is not None and pod.ticket.seats == 1
+
+
+def borrowers_of(job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> Iterator[Borrower]:
+    """Yields the job's slice pods. A lone one may follow room to another node once, for its job may never run there."""
+    for pod in waiting:
+        if pod.needs_slices and (name := job.node_for(pod) or "") in nodes.nodes:
+            yield Borrower(pod, job.grant_on(name), nodes.nodes[name].name, is_alone(pod) and not pod.setback.count)
+
+
+def should_leave(borrower: Borrower, loans: LoanPlan) -> bool:
+    """Says whether the pod should give its job back now: there is room elsewhere, or none is on its way."""
+    verdict, room = loans.verdicts.get(borrower.pod.key), loans.room.get(borrower.pod.key, borrower.node)
+    is_in_vain = verdict is not None and verdict.reason in (Reason.NO_LOAN_POSSIBLE, Reason.LOANS_AT_LIMIT)
+    return borrower.may_move and (is_in_vain or room != borrower.node)
 
 
 def _why_node_is_unusable(job: Job, pod: Pod, nodes: NodeMap, inventory: Inventory) -> UnusableGrant | None:

@@ -94,6 +94,10 @@ class Job(Record, frozen=True):
         return "RUNNING" in self.states and self.reason == "Prolog"
 
     @property
+    def is_pending(self) -> bool:
+        return "PENDING" in self.states
+
+    @property
     def is_held_up(self) -> bool:
         """Whether Slurm has looked at the job and not started it."""
         return self.reason not in ("", "None")

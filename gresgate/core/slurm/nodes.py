@@ -30,10 +30,13 @@ class SlurmNode(Record, frozen=True):
     def busy(self) -> bool:
         return not self.states.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING"))
 
-    def gpus(self, order: GpuOrder | None) -> SlurmGpus:
+    def gpus(self, order: GpuOrder | None, before: SlurmGpus | None) -> SlurmGpus:
         """Says how it numbers its GPUs. No job runs on an external node, so any order will do there."""
         count = sum(item.units for item in self.gres if item.name == "gpu")
-        return SlurmGpus(count, order or "PCI") if self.external else SlurmGpus(count, order, self.slurmd_start_time)
+        if self.external:
+            return SlurmGpus(count, order or "PCI")
+        # After a restart of slurmctld the time is missing until slurmd has registered again.
+        return SlurmGpus(count, order, self.slurmd_start_time or (before.slurmd_start_time if before else 0))
 
 
 def ownership_markers(installation: str) -> tuple[str, str]:

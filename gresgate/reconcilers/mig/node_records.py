@@ -91,10 +91,11 @@ class NodeRecords:
     def _slurm_gpus(self, name: str, pool: GpuPool, record: GpuNode | None) -> SlurmGpus | None:
         if self._slurm_map is None:
             return None
+        known = record.spec.slurm if record else None
         if (nodes := self._slurm_map.current) is None:
-            return record.spec.slurm if record else None
+            return known
         peer = nodes.slurm_nodes.get(nodes.slurm_names.get(name, ""))
-        return peer.gpus(pool.spec.gpu_order) if peer else None
+        return peer.gpus(pool.spec.gpu_order, known) if peer else None
 
     def _in_slurm(self, name: str, record: GpuNode | None) -> bool | None:
         if self._slurm_map is None:

@@ -17,7 +17,15 @@ from gresgate.core.objects.pod import Pod, Retries
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.advice import unknown_user
 from gresgate.core.scheduling.candidate_nodes import candidates_for
-from gresgate.core.scheduling.grants import exclusions_for, grant_for, why_pending, why_unusable
+from gresgate.core.scheduling.grants import (
+    borrowers_of,
+    exclusions_for,
+    grant_for,
+    is_alone,
+    should_leave,
+    why_pending,
+    why_unusable,
+)
 from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.slurm.jobs import Job, Phase, Unknown
 from gresgate.core.slurm.nodes import NodeMap
@@ -79,7 +87,7 @@ class Grants:
         # A pod keeps its room on a loan until Slurm has looked at its job.
         told = [pod for pod in waiting if job.is_held_up or not self._gate.awaits_loan(pod)]
         self._report(told, why_pending(job, self._cluster.snapshot.now()))
-        if "PENDING" not in job.states or (membership := waiting[0].ticket) is None:
+        if not job.is_pending or (membership := waiting[0].ticket) is None:
             return
         candidates = candidates_for(
             waiting, membership.seats, membership.shape.has_untyped_gpus, nodes, self._gate.inventory
@@ -87,7 +95,7 @@ class Grants:
         if len(candidates.possible) < membership.seats or exclusions_for(job, candidates, nodes) is None:
             return
         fresh = await self._slurm.jobs.read(job.id)
-        if not isinstance(fresh, Job) or fresh.tag != job.tag or "PENDING" not in fresh.states:
+        if not isinstance(fresh, Job) or fresh.tag != job.tag or not fresh.is_pending:
             return
         if (excluded := exclusions_for(fresh, candidates, nodes)) is None:
             return
@@ -108,8 +116,8 @@ class Grants:
             await self._revoke(moved[0])
             return 0
         unusable = why_unusable(job, members, nodes, self._gate.inventory)
-        if unusable and unusable.needs_loan and (left > 0 or len(members) == 1):
-            return await self._await_loan(job, waiting, nodes, left)
+        if unusable and unusable.needs_loan and (left > 0 or is_alone(waiting[0])):
+            return await self._await_loan(job, [await self._revoke(pod) for pod in waiting], nodes, left <= 0)
         if left <= 0 or (unusable and unusable.lasting):
             why = unusable.verdict.message if unusable else f"The pod was not bound in time under Slurm job {job.id}"
             avoid = [unusable.node] if unusable else [job.node_for(pod) or "" for pod in waiting]
@@ -125,25 +133,12 @@ class Grants:
                 await self._cluster.pods.patch_metadata(pod, {}, {names.GRANTED_NODE: node.name, names.GRANT: grant})
         return left
 
-    async def _await_loan(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap, left: float) -> float | None:
-        """Has a GPU borrowed for the pods. A lone pod gives its job back unless that will soon be on the job's node.
-
-        It follows room to another node only once, for Slurm may never let its job run there.
-        """
-        for pod in waiting:
-            name, is_alone = job.node_for(pod) or "", bool(pod.ticket and pod.ticket.seats == 1)
-            if not (pod.needs_slices and name in nodes.nodes):
-                continue
-            node, plan = nodes.nodes[name].name, self._gate.loans
-            borrower = Borrower(await self._revoke(pod), job.grant_on(name), node, is_alone and not pod.setback.count)
-            verdict = plan.verdicts.get(pod.key)
-            is_hopeless = verdict and verdict.reason in (Reason.NO_LOAN_POSSIBLE, Reason.LOANS_AT_LIMIT)
-            if is_alone and (
-                left <= 0 or (borrower.may_move and (is_hopeless or plan.room.get(pod.key, node) != node))
-            ):
-                at_once = pod.setback.again(0, ())  # the gate decides when it gets the next job, and no back-off
-                pod = await self._take_job_off(borrower.pod, at_once)
-                self._gate.await_loan(Borrower(pod, borrower.grant))
+    async def _await_loan(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap, is_overdue: bool) -> float | None:
+        """Has a GPU borrowed for the pods. A lone pod may give its job back, and go on waiting without one."""
+        for borrower in borrowers_of(job, waiting, nodes):
+            if is_overdue or should_leave(borrower, self._gate.loans):
+                retries = borrower.pod.setback.again(0, ())  # no back-off, for the gate says when to try again
+                self._gate.await_loan(Borrower(await self._take_job_off(borrower.pod, retries), borrower.grant))
                 self._deadlines.pop(job.id, None)
                 return None
             self._gate.await_loan(borrower)
