@@ -172,7 +172,7 @@ def has_a_usable_gpu(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.CONFLICT, Reason.NO_NODE_FITS)
 def knows_slurms_gpus(pod: Pod, node: NodeInfo, context: Context) -> str:
-    if not (pod.needs_job and pod.claim):
+    if not (pod.needs_job and pod.claim) or node.record.spec.in_slurm is None:
         return ""
     if node.gpu_map.doubt or not (pod.grant and pod.needs_whole_gpus):
         return node.gpu_map.doubt
@@ -184,7 +184,8 @@ def knows_slurms_gpus(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.CONFLICT, Reason.NO_LOAN_POSSIBLE)
 def lends(pod: Pod, node: NodeInfo, context: Context) -> str:
-    is_asked = node.record.spec.on_demand and pod.needs_job and pod.needs_slices and not node.gpus
+    spec = node.record.spec
+    is_asked = spec.on_demand and spec.in_slurm and pod.needs_job and pod.needs_slices and not node.gpus
     return why_lends_nothing(node.record) if is_asked else ""
 
 
@@ -213,7 +214,8 @@ def was_not_refused(pod: Pod, node: NodeInfo, context: Context) -> str:
 def is_available(pod: Pod, node: NodeInfo, context: Context) -> str:
     if pod.claim and node.closed:
         return node.closed
-    if node.record.spec.in_slurm is None and pod.demand.wants_devices and not pod.needs_job:
+    spec = node.record.spec
+    if spec.in_slurm is None and pod.demand.wants_devices and (spec.whole_gpus or not pod.needs_job):
         return "Slurm has not yet said whether it is one of its nodes"
     if not node.node.ready:
         return "it is not Ready"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gresgate.core.objects.pod import Grant, Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.candidate_nodes import CandidateNodes
-from gresgate.core.scheduling.filter import has_free_slices
+from gresgate.core.scheduling.filter import Cause, has_free_slices, was_not_refused
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.plan import LoanPlan
@@ -26,7 +26,7 @@ class UnusableGrant(NamedTuple):
     """Why the pods of a running job cannot go to its nodes. If that is lasting, waiting will not help."""
 
     verdict: Verdict
-    node: str = ""  # by Slurm's name
+    avoid: str = ""  # the node, by Slurm's name, unless the filter keeps the next job off it while the cause lasts
     lasting: bool = False
     needs_loan: bool = False  # nothing else is in the way
 
@@ -103,4 +103,6 @@ def _why_node_is_unusable(job: Job, pod: Pod, nodes: NodeMap, inventory: Invento
     if pod.granted_node and not (obstacle.is_lasting or needs_loan):
         return None
     verdict = Verdict(Reason.GRANTED_NODE_UNFIT, f"{message}{'' if obstacle.is_lasting else ' now'}: {obstacle.why}")
-    return UnusableGrant(verdict, name, obstacle.is_lasting, needs_loan)
+    for_any_job = Search(replace(pod, grant=None), inventory).obstacle(node.name)
+    is_foreseeable = for_any_job and for_any_job.cause is not Cause.FULL and for_any_job.rule is not was_not_refused
+    return UnusableGrant(verdict, "" if is_foreseeable else name, obstacle.is_lasting, needs_loan)

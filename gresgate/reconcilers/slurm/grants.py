@@ -120,7 +120,7 @@ class Grants:
             return await self._await_loan(job, [await self._revoke(pod) for pod in waiting], nodes, left <= 0)
         if left <= 0 or (unusable and unusable.lasting):
             why = unusable.verdict.message if unusable else f"The pod was not bound in time under Slurm job {job.id}"
-            avoid = [unusable.node] if unusable else [job.node_for(pod) or "" for pod in waiting]
+            avoid = [unusable.avoid] if unusable else [job.node_for(pod) or "" for pod in waiting]
             await self._abandon(job, members, why, [node for node in avoid if node])
             return None
         if unusable:
