@@ -1,18 +1,25 @@
 """Does all of the agent's work on the node itself. Passes block, and run one at a time."""
 
 from collections.abc import Callable, Collection
+from time import monotonic
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gresgate.agent import report
 from gresgate.agent.absences import Absences
 from gresgate.agent.carving import Carving
 from gresgate.agent.cdi import Specs, device_id
+from gresgate.agent.epilog import EpilogProof
+from gresgate.agent.fences import Fences, has_moved
 from gresgate.agent.holdings import Claim, Holdings, claim_of
 from gresgate.agent.host import Host, driver_is_being_upgraded
+from gresgate.agent.sharing import Terms
+from gresgate.agent.switches import Switches
 from gresgate.agent.toolkit import NoToolkitSpec, ToolkitSpec, toolkit_spec
-from gresgate.core.mig.gpu_node import GpuNodeSpec, GpuNodeStatus
+from gresgate.core.mig.gpu_node import Fault, GpuNodeSpec, GpuNodeStatus
 from gresgate.core.objects.node import Node
-from gresgate.nvml.api import Hardware, HardwareError
+from gresgate.nvml.api import Card, Hardware, HardwareError, SwitchingHardware
 
 Prepared = dict[str, str]  # the CDI device of each container
 
@@ -23,20 +30,36 @@ class Outcome(NamedTuple):
 
 
 class Carver:
-    def __init__(self, hardware: Hardware, host: Host, why_mig_must_wait: Callable[[], str] = lambda: "") -> None:
+    def __init__(
+        self,
+        hardware: Hardware,
+        host: Host,
+        why_mig_must_wait: Callable[[], str] = lambda: "",
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
         self._hardware = hardware
         self._why_mig_must_wait = why_mig_must_wait
         self._absences = Absences()
         self._host = host
         self._holdings = Holdings(host.holdings)
         self._specs = Specs(host)
+        self._switches = Switches(host.hung_switch, clock)
+        self._cards: dict[str, Card] = {}  # as the last pass left them; none if it could not tell
+        self._was_on_demand = False
+        self._has_node_to_itself = False  # no rival has run since the kubelet last listed no pod with a rival's GPU
+        self.boot_id = host.boot_id()
+        self.fences = Fences(host.fences, self.boot_id)
+        self.epilog = EpilogProof(host.epilog_ran)
 
     def reconcile(self, wanted: GpuNodeSpec, node: Node, preparing: Collection[Claim] = ()) -> Outcome:
         """Makes the GPUs hold what is allotted, and prepares those ResourceClaims whose slices are there."""
+        self._cards = {}
         self._note_unprepared()
         boot_id, (toolkit, no_toolkit) = self._host.boot_id(), self._toolkit()
-        obstacle = (self._host.obstacle(node) or no_toolkit) if wanted.carve or wanted.allocations else ""
-        carving = Carving(self._hardware, self._holdings, self._specs, self._absences, wanted)
+        terms = Terms(self._until_it_has_left(wanted), boot_id, self.fences.up)
+        carving = Carving(self._hardware, self._holdings, self._specs, self._absences, self._switches, terms)
+        carving.release_whole_gpus()
+        obstacle = self._obstacle(wanted, node, carving.is_sharing, no_toolkit)
         try:
             if driver_is_being_upgraded(node):
                 raise HardwareError("paused while the driver is upgraded")
@@ -45,6 +68,8 @@ class Carver:
         except HardwareError as error:
             self._absences = Absences()
             return Outcome(report.unsurveyed(boot_id, str(error), self._holdings), {})
+        self._cards = carving.cards
+        obstacle = obstacle or self._renumbering(terms)
         prepared = {}
         for pod_uid, slices in carving.complete_pods().items():
             if toolkit and not obstacle:
@@ -55,6 +80,18 @@ class Carver:
                     prepared[claim] = {name: device_id(pod_uid, name) for s in slices for name in s.containers}
         return Outcome(report.surveyed(boot_id, obstacle, carving, list(self._holdings)), prepared)
 
+    def take_down_fences(self, latest: GpuNodeSpec) -> None:
+        """Takes down the fences that the last pass has left nothing behind. No pass may be running."""
+        if self.fences.up:
+            self.fences.take_down(latest, list(self._holdings), self._cards)
+
+    def give_up(self, wanted: GpuNodeSpec, why: str) -> tuple[Fault, ...]:
+        """Notes that the pass hangs. Where modes are switched, it returns a fault for each pod that waits for it."""
+        self._switches.note_hung()
+        running = {holding.pod.uid for holding in self._holdings if holding.prepared}
+        waiting = {allocation.pod.uid for allocation in wanted.allocations} - running if wanted.on_demand else ()
+        return tuple(Fault(pod, why, fatal=True) for pod in sorted(waiting))
+
     def unprepare(self, claim: Claim) -> None:
         """Notes for the next pass that the kubelet has let go of the ResourceClaim.
 
@@ -63,6 +100,32 @@ class Carver:
         for pod_uid in {holding.pod.uid for holding in self._holdings if claim_of(holding) == claim}:
             self._host.unprepared.mkdir(exist_ok=True)
             (self._host.unprepared / pod_uid).touch()
+
+    def _until_it_has_left(self, wanted: GpuNodeSpec) -> GpuNodeSpec:
+        """Keeps a node on demand while it leaves such a pool, so that its GPUs leave whole."""
+        self._was_on_demand = wanted.on_demand or (wanted.leaving and self._was_on_demand)
+        return replace(wanted, whole_gpus=True, on_demand=True) if self._was_on_demand else wanted
+
+    def _obstacle(self, wanted: GpuNodeSpec, node: Node, is_sharing: bool, no_toolkit: str) -> str:
+        obstacle = (self._host.obstacle(node) or no_toolkit) if wanted.carve or wanted.allocations or is_sharing else ""
+        if obstacle or not is_sharing:
+            self._has_node_to_itself = False
+            return obstacle
+        if not self._has_node_to_itself:
+            if not isinstance(self._hardware, SwitchingHardware):
+                return "the agent's GPU backend can neither hand out whole GPUs nor turn MIG off; use mig: Dynamic"
+            if why := self._why_mig_must_wait():
+                return f"no GPU is handed out while {why}"
+            self._has_node_to_itself = True
+        return ""
+
+    def _renumbering(self, terms: Terms) -> str:
+        if fence := next((f for f in terms.fences if has_moved(f, self._cards.get(f.gpu))), None):
+            return (
+                f"GPU {fence.gpu} left /dev/nvidia{fence.minor} while Slurm job {fence.job} had it, so Slurm may give "
+                "it out twice; drain the node in Slurm, and check gres.conf against the device files"
+            )
+        return ""
 
     def _toolkit(self) -> tuple[ToolkitSpec | None, str]:
         try:

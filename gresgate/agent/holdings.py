@@ -23,7 +23,7 @@ class Claim(NamedTuple):
 
 
 class Holding(Place, frozen=True):
-    """A slice that the agent has made, or is making, for a pod."""
+    """A slice that the agent has made, or is making, for a pod, or a GPU that it keeps whole for one."""
 
     pod: PodRef
     claim: str
@@ -31,17 +31,18 @@ class Holding(Place, frozen=True):
     making: bool = False  # written before NVML is called, so that a crash leaves no slice unaccounted for
     devices: tuple[Device, ...] = ()  # empty while the slice does not exist
     handed: tuple[Device, ...] = ()  # what the kubelet was given; empty unless it has the ResourceClaim prepared
+    job: int | None = None  # whose fence it is behind
 
     @classmethod
     def of(cls, a: Allocation) -> "Holding":
-        return cls(a.gpu, a.profile, a.start, a.size, a.pod, a.claim, a.containers)
+        return cls(a.gpu, a.profile, a.start, a.size, a.pod, a.claim, a.containers, job=a.job)
 
     @property
     def prepared(self) -> bool:
         return bool(self.handed)
 
     def serves(self, allocation: Allocation) -> bool:
-        return (self.place, self.pod) == (allocation.place, allocation.pod)
+        return (self.place, self.pod, self.job) == (allocation.place, allocation.pod, allocation.job)
 
     def is_(self, instance: Instance) -> bool:
         made = self.making or (bool(self.devices) and instance.devices in ((), self.devices))

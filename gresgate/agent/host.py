@@ -34,6 +34,20 @@ class Host:
         return self.root / "run/gresgate/unprepared"
 
     @property
+    def fences(self) -> Path:
+        """The folder in which Slurm's Epilog looks for a file named for its job."""
+        return self.root / "run/gresgate/fence"
+
+    @property
+    def epilog_ran(self) -> Path:
+        return self.fences / "epilog-ran"
+
+    @property
+    def hung_switch(self) -> Path:
+        """Names the GPU whose switch hung, for the agent that is started next."""
+        return self.root / "run/gresgate/hung-switch"
+
+    @property
     def cdi(self) -> Path:
         return self.root / "run/cdi"
 

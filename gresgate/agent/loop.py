@@ -1,6 +1,7 @@
 """The agent's loop. Passes run one at a time, and each serves all the kubelet's requests that were waiting for it.
 
-A pass runs in a thread, since NVML blocks and may hang. Only `unprepare` touches the node beside it.
+A pass runs in a thread, since NVML blocks and may hang. What must not wait for NVML is done beside it: `unprepare`,
+putting up fences, and the reports.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from gresgate.agent.carver import Carver, Prepared
 from gresgate.agent.holdings import Claim, claim_of
 from gresgate.cluster.cache import Cache, only
-from gresgate.core.mig.gpu_node import GpuNode, GpuNodeStatus
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuNodeStatus
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.kube import paths
 from gresgate.kube.client import Kube, Patch
@@ -31,6 +32,11 @@ _HUNG_SECONDS = 120  # a pass that resets eight GPUs, at ten seconds each, still
 
 class NotPrepared(Exception):
     pass
+
+
+def _for_a_pass(spec: GpuNodeSpec) -> GpuNodeSpec:
+    """Leaves out what does not bear on the GPUs."""
+    return replace(spec, reservation=None, epilog_tried_since=0)
 
 
 class Agent:
@@ -82,18 +88,18 @@ class Agent:
         self._passes.add(None)
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
-        if old is None or (old.spec.carve, old.spec.allocations) != (record.spec.carve, record.spec.allocations):
+        if old is None or _for_a_pass(old.spec) != _for_a_pass(record.spec):
             self._passes.add(None)
-        else:
-            self._reports.add(None)
+        self._reports.add(None)
 
     async def _pass(self, _: None) -> float | None:
         record, node = self._records.get(self._name), self._nodes.get(self._name)
         if record is None or node is None:
             return None  # what is allotted is unknown, so nothing is destroyed
+        self._carver.fences.put_up(record)
         asked = dict(self._preparing)
         claims = self._may_hand_over = set(asked.values())
-        watchdog = asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._on_hung, record.status)
+        watchdog = asyncio.get_running_loop().call_later(_HUNG_SECONDS, self._on_hung, record)
         try:
             status, prepared = await self._off_the_loop(lambda: self._carver.reconcile(record.spec, node, claims))
         except DriverReplaced as error:
@@ -109,22 +115,35 @@ class Agent:
             if not answer.done() and (claim in prepared or claim in hopeless):
                 answer.set_result(None if claim in hopeless else prepared[claim])
         self._reports.add(None)
+        latest = (self._records.get(self._name) or record).spec  # a fence may have gone up during the pass
+        self._carver.take_down_fences(latest)
         troubled = not status.surveyed or status.faults or any(piece.problem for piece in status.slices)
+        troubled = troubled or self._carver.fences.is_any_overdue(latest)
         return _RETRY_SECONDS if troubled or (status.problem and record.spec.allocations) else _SURVEY_SECONDS
 
-    def _on_hung(self, last_seen: GpuNodeStatus) -> None:
+    def _on_hung(self, last_seen: GpuNode) -> None:
         self.hung = f"NVML has not answered for {_HUNG_SECONDS} s; if a restart of the agent does not help, reboot"
-        self._status = replace(last_seen, problem=self.hung, surveyed=False, faults=())
+        faults = self._carver.give_up(last_seen.spec, self.hung)
+        self._status = replace(last_seen.status, problem=self.hung, surveyed=False, faults=faults)
         self._reports.add(None)
 
-    async def _report(self, _: None) -> None:
-        record = self._records.get(self._name)
-        if record and self._status and record.status != self._status:
-            if self._status.problem != record.status.problem:
-                log.warning("node %s: %s", self._name, self._status.problem or "nothing is in the way any more")
+    async def _report(self, _: None) -> float | None:
+        """Puts up the fences that are due, and lists them beside what the last pass saw. A bind is waiting for it."""
+        if (record := self._records.get(self._name)) is None:
+            return None
+        fences, epilog = self._carver.fences, self._carver.epilog
+        fences.put_up(record)
+        if self._status is None and record.status.boot_id != self._carver.boot_id:
+            return None
+        proof = epilog.ran_since(record.spec)
+        status = replace(self._status or record.status, fenced=fences.attempts, epilog_ran_since=proof)
+        if status != record.status:
+            if status.problem != record.status.problem:
+                log.warning("node %s: %s", self._name, status.problem or "nothing is in the way any more")
             path = paths.named(paths.GPU_NODES, self._name) + "/status"
-            patch = [{"op": "add", "path": "/status", "value": self._status}]
+            patch = [{"op": "add", "path": "/status", "value": status}]
             self._records.absorb(await self._kube.patch(path, patch, GpuNode, Patch.JSON))
+        return None if proof else epilog.next_look(record.spec, asyncio.get_running_loop().time())
 
     async def _off_the_loop(self, work: Callable[[], _T]) -> _T:
         """Runs the work in a thread, one at a time.

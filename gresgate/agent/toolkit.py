@@ -39,6 +39,7 @@ class ToolkitSpec(NamedTuple):
     driver: str  # the version of its libraries; empty if their names do not tell
     common: Json  # what each of our specs starts from
     graphics_nodes: list[Json]
+    gpus: dict[str, Json]  # by UUID, the edits for each whole GPU, if it was written since the boot
 
 
 def toolkit_spec(host: Host) -> ToolkitSpec:
@@ -58,16 +59,16 @@ def _specs_on(host: Host) -> list[ToolkitSpec]:
     for path in paths:
         if path.suffix in (".json", ".yaml"):
             with suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError):
-                specs.append(_read(path, path.stat().st_mtime_ns))
+                specs.append(_read(path, path.stat().st_mtime_ns, path.parent == host.cdi))
     return [spec for spec in specs if spec.kind in _KINDS]
 
 
 @lru_cache(maxsize=8)
-def _read(path: Path, _modified: int) -> ToolkitSpec:
+def _read(path: Path, _modified: int, of_this_boot: bool) -> ToolkitSpec:
     spec = yaml.safe_load(path.read_bytes())
     edits = spec["containerEdits"]
-    everywhere = [edits, *(device["containerEdits"] for device in spec.get("devices") or ())]
-    nodes = {node["path"]: node for part in everywhere for node in part.get("deviceNodes") or ()}
+    devices = {str(device["name"]): device["containerEdits"] for device in spec.get("devices") or ()}
+    nodes = {node["path"]: node for part in (edits, *devices.values()) for node in part.get("deviceNodes") or ()}
     environment = [line for line in edits.get("env") or () if not line.startswith(f"{_VISIBLE_DEVICES}=")]
     version = max(_LEAST_VERSION, tuple(map(int, spec["cdiVersion"].split("."))))
     ours = {
@@ -81,4 +82,5 @@ def _read(path: Path, _modified: int) -> ToolkitSpec:
         driver=next((library[1] for library in libraries), ""),
         common={"cdiVersion": ".".join(map(str, version)), "containerEdits": edits | ours},
         graphics_nodes=[nodes[p] for p in _GRAPHICS_DEVICES if p in nodes],
+        gpus={name: own for name, own in devices.items() if of_this_boot and name.startswith("GPU-")},
     )

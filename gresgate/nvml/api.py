@@ -2,9 +2,9 @@
 
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from gresgate.core.mig.gpu_node import Model, Place
+from gresgate.core.mig.gpu_node import Model, Place, Profile
 from gresgate.core.objects.records import Record
 
 
@@ -38,6 +38,9 @@ class Mode(Enum):
     LOST = auto()
 
 
+WHOLE_MODES = (Mode.OFF, Mode.UNSUPPORTED)  # MIG is off, and will stay so
+
+
 class Card(Record, frozen=True):
     uuid: str  # empty if it is LOST or UNREADABLE and could not even be asked
     index: int
@@ -45,6 +48,11 @@ class Card(Record, frozen=True):
     mode: Mode
     instances: tuple[Instance, ...] = ()
     error: str = ""
+    bus_id: str = ""  # on the PCI bus, in a form that sorts; empty if unknown
+    minor: int | None = None  # of its device file. A reboot, a new driver or a switch may change it.
+    devices: tuple[Device, ...] = ()  # what a container needs to use it whole
+    switches_freely: bool = False  # MIG goes on and off with no reset, as from Hopper on
+    dormant_profiles: tuple[Profile, ...] = ()  # while MIG is off, those that the driver lists all the same
 
 
 class Hardware(Protocol):
@@ -60,3 +68,14 @@ class Hardware(Protocol):
         """Makes a GPU instance and a compute instance that fills it, or neither."""
 
     def destroy(self, place: Place) -> None: ...
+
+
+@runtime_checkable
+class SwitchingHardware(Hardware, Protocol):
+    """GPUs that can also be handed out whole. Their cards say where they are and which devices they have."""
+
+    def disable_mig(self, gpu: str) -> None:
+        """Turns MIG off, unless the GPU has a slice or runs a process. If that fails, it leaves no switch pending.
+
+        For a GPU that NEEDS_RESET, it takes back the pending switch.
+        """

@@ -1,10 +1,14 @@
-"""The device nodes of a slice, from the tables that the driver keeps under /proc."""
+"""The device nodes of a GPU and of a slice, from the tables that the driver keeps under /proc."""
 
 from pathlib import Path
 
 from gresgate.nvml.api import Device, HardwareError
 
 _GPU_MAJOR = 195  # fixed in the kernel's registry of devices
+
+
+def gpu_device(minor: int) -> Device:
+    return Device(f"/dev/nvidia{minor}", _GPU_MAJOR, minor)
 
 
 class DeviceTable:
@@ -22,7 +26,7 @@ class DeviceTable:
     def of_slice(self, gpu_minor: int, gpu_instance: int, compute_instance: int) -> tuple[Device, ...]:
         instance = f"gpu{gpu_minor}/gi{gpu_instance}"
         capabilities = map(self._capability, (f"{instance}/access", f"{instance}/ci{compute_instance}/access"))
-        return Device(f"/dev/nvidia{gpu_minor}", _GPU_MAJOR, gpu_minor), *capabilities
+        return gpu_device(gpu_minor), *capabilities
 
     def _capability(self, name: str) -> Device:
         if name not in self._minors:

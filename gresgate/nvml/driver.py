@@ -5,17 +5,20 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pynvml as nvml
+from msgspec.structs import replace
 
 from gresgate.core.mig.gpu_node import Model, Place, Profile
 from gresgate.core.objects.profiles import from_nvidia
 from gresgate.nvml.api import Card, DriverReplaced, HardwareError, Instance, Mode
-from gresgate.nvml.devices import DeviceTable
+from gresgate.nvml.devices import DeviceTable, gpu_device
 from gresgate.nvml.holders import holders_of
 
 _MAX_PROFILE_INDEX = 64  # a driver may know more than this nvidia-ml-py does
+
+_Switch = Literal["on", "off"]
 
 
 class Nvml:
@@ -38,18 +41,22 @@ class Nvml:
 
     def enable_mig(self, gpu: str) -> None:
         with _failing_as("cannot turn MIG on"):
+            self._switch(_handle_of(gpu), "on")
+
+    def disable_mig(self, gpu: str) -> None:
+        with _failing_as("cannot turn MIG off"):
             handle = _handle_of(gpu)
-            minor = nvml.nvmlDeviceGetMinorNumber(handle)
-            if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                raise self._held(minor, "the GPU runs a process")
-            try:
-                # How the activation went is returned, not raised.
-                if (status := nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)) != nvml.NVML_SUCCESS:
-                    raise nvml.NVMLError(status)
-            except nvml.NVMLError_InUse as error:
-                raise self._held(minor, str(error)) from None
-            except nvml.NVMLError_ResetRequired:
-                raise HardwareError("MIG is on once the GPU has been reset; reboot the node") from None
+            if (mode := _mode(handle)) is Mode.NEEDS_RESET:
+                _set_mode(handle, "off")
+            elif mode is Mode.ON:
+                if any(_gpu_instances(handle, profile) for profile in _profiles(handle)):
+                    raise HardwareError("cannot turn MIG off: the GPU has a slice")
+                try:
+                    self._switch(handle, "off")
+                except (nvml.NVMLError, HardwareError):
+                    with suppress(nvml.NVMLError):
+                        _take_back_pending_switch(_handle_of(gpu))
+                    raise
 
     def create(self, place: Place) -> None:
         with _failing_as(f"cannot create {place.profile}"):
@@ -77,25 +84,38 @@ class Nvml:
                         nvml.nvmlComputeInstanceDestroy(compute)
                     nvml.nvmlGpuInstanceDestroy(instance)
 
-    def _held(self, gpu_minor: int, cause: str) -> HardwareError:
+    def _switch(self, handle: Any, to: _Switch) -> None:
+        minor = nvml.nvmlDeviceGetMinorNumber(handle)
+        if _runs_a_process(handle):
+            raise self._held(minor, to, "the GPU runs a process")
+        try:
+            _set_mode(handle, to)
+        except nvml.NVMLError_InUse as error:
+            raise self._held(minor, to, str(error)) from None
+        except nvml.NVMLError_ResetRequired:
+            if to == "on":
+                raise HardwareError("MIG is on once the GPU has been reset; reboot the node") from None
+            raise HardwareError("cannot turn MIG off without a reset; reboot the node") from None
+
+    def _held(self, gpu_minor: int, to: _Switch, cause: str) -> HardwareError:
         holders = ", ".join(holders_of(gpu_minor, self._proc)[:5])
-        fix = f"stop what holds it open until MIG is on: {holders}" if holders else "if that lasts, reboot the node"
-        return HardwareError(f"cannot turn MIG on: {cause}; {fix}")
+        fix = f"stop what holds it open until MIG is {to}: {holders}" if holders else "if that lasts, reboot the node"
+        return HardwareError(f"cannot turn MIG {to}: {cause}; {fix}")
 
     def _card(self, index: int) -> Card:
-        uuid, model = "", Model("")
+        card = Card("", index, Model(""), Mode.UNREADABLE)
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            uuid = nvml.nvmlDeviceGetUUID(handle)
-            model = Model(nvml.nvmlDeviceGetName(handle))
+            card = replace(card, uuid=nvml.nvmlDeviceGetUUID(handle))
+            card = _located(replace(card, model=Model(nvml.nvmlDeviceGetName(handle))), handle)
             if (mode := _mode(handle)) is not Mode.ON:
-                return Card(uuid, index, model, mode)
+                return replace(card, mode=mode, dormant_profiles=_dormant_profiles(handle))
             profiles = _profiles(handle)
-            instances = tuple(self._instances(handle, uuid, profiles))
-            return Card(uuid, index, Model(model.name, tuple(_describe(handle, p) for p in profiles)), mode, instances)
+            model = Model(card.model.name, tuple(_describe(handle, p) for p in profiles))
+            return replace(card, model=model, mode=mode, instances=tuple(self._instances(handle, card.uuid, profiles)))
         except (nvml.NVMLError, HardwareError) as error:
             lost = isinstance(error, nvml.NVMLError_GpuIsLost)
-            return Card(uuid, index, model, Mode.LOST if lost else Mode.UNREADABLE, error=str(error))
+            return replace(card, mode=Mode.LOST if lost else Mode.UNREADABLE, error=str(error))
 
     def _instances(self, handle: Any, uuid: str, profiles: list[Any]) -> Iterator[Instance]:
         """Walks GPU instances, since one that has no compute instance has no MIG handle."""
@@ -128,6 +148,41 @@ def _handle_of(gpu: str) -> Any:
     raise nvml.NVMLError(nvml.NVML_ERROR_NOT_FOUND)
 
 
+def _located(card: Card, handle: Any) -> Card:
+    """Adds what only whole use needs. A GPU that cannot tell where it is can still be carved."""
+    with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        resetless = (
+            nvml.NVML_DEVICE_ARCH_HOPPER <= nvml.nvmlDeviceGetArchitecture(handle) < nvml.NVML_DEVICE_ARCH_UNKNOWN
+        )
+        card = replace(card, switches_freely=resetless)
+    with suppress(nvml.NVMLError):
+        minor = nvml.nvmlDeviceGetMinorNumber(handle)
+        card = replace(card, minor=minor, devices=(gpu_device(minor),))
+        pci = nvml.nvmlDeviceGetPciInfo(handle)
+        card = replace(card, bus_id=pci.busId.lower())
+    return card
+
+
+def _runs_a_process(handle: Any) -> bool:
+    if nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+        return True
+    with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        return bool(nvml.nvmlDeviceGetGraphicsRunningProcesses(handle))
+    return False
+
+
+def _set_mode(handle: Any, to: _Switch) -> None:
+    mode = nvml.NVML_DEVICE_MIG_ENABLE if to == "on" else nvml.NVML_DEVICE_MIG_DISABLE
+    if (activation := nvml.nvmlDeviceSetMigMode(handle, mode)) != nvml.NVML_SUCCESS:  # returned, not raised
+        raise nvml.NVMLError(activation)
+
+
+def _take_back_pending_switch(handle: Any) -> None:
+    current, pending = nvml.nvmlDeviceGetMigMode(handle)
+    if current != pending:
+        nvml.nvmlDeviceSetMigMode(handle, current)
+
+
 def _mode(handle: Any) -> Mode:
     try:
         current, pending = nvml.nvmlDeviceGetMigMode(handle)
@@ -149,6 +204,13 @@ def _by_index(info_at: Callable[[int], Any]) -> list[Any]:
 
 def _profiles(handle: Any) -> list[Any]:
     return _by_index(partial(nvml.nvmlDeviceGetGpuInstanceProfileInfo, handle))
+
+
+def _dormant_profiles(handle: Any) -> tuple[Profile, ...]:
+    """Lists the profiles while MIG is off. NVIDIA's DRA driver relies on that for Hopper, though nvml.h does not."""
+    with suppress(nvml.NVMLError):
+        return tuple(_describe(handle, profile) for profile in _profiles(handle))
+    return ()
 
 
 def _compute_profiles(instance: Any) -> list[Any]:

@@ -16,20 +16,28 @@
 #include <unistd.h>
 
 enum { HANGS = -1, OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, IN_USE = 19, NO_ROOM = 23 };
-enum { GPUS = 8, PROFILES = 17, INSTANCES = 14, FAULTS = 8, NAME = 96 };
+enum { GPUS = 8, PROFILES = 17, INSTANCES = 14, FAULTS = 12, NAME = 96 };
 enum { MIG_OFF, MIG_ON, MIG_PENDING, MIG_UNSUPPORTED };
+enum { AMPERE = 7, HOPPER = 9 };
 
 typedef struct { unsigned start, size; } Placement;
 typedef struct { char name[NAME]; unsigned id, compute, size, starts, limit, media, decoders; } Profile;
 typedef struct { int exists, has_compute; unsigned profile, start; } Instance;
-typedef struct { int mode, busy, activation_error, error, nameless; Instance instances[INSTANCES]; } Gpu;
+typedef struct { int mode, busy, activation_error, error, nameless, off_is_pending, moves_to; Instance instances[INSTANCES]; } Gpu;
 typedef struct { char function[NAME]; int error; } Fault;
-typedef struct { char model[NAME]; unsigned count, minors, first_id, decoders; Profile profiles[PROFILES]; Gpu gpus[GPUS]; Fault faults[FAULTS]; } State;
+typedef struct {
+    char model[NAME];
+    unsigned count, minors[GPUS], first_id, decoders, architecture, hides_profiles, switch_microseconds;
+    Profile profiles[PROFILES];
+    Gpu gpus[GPUS];
+    Fault faults[FAULTS];
+} State;
 
 typedef struct { unsigned version, id, p2p, compute, limit, sms, copy, decoders, encoders, jpeg, ofa; unsigned long long memory; char name[NAME]; } ProfileInfo;
 typedef struct { unsigned version, id, compute, limit, sms, engines[5]; char name[NAME]; } ComputeProfileInfo;
 typedef struct { uintptr_t gpu; unsigned id, profile_id; Placement placement; } InstanceInfo;
 typedef struct { uintptr_t gpu, instance; unsigned id, profile_id; Placement placement; } ComputeInfo;
+typedef struct { char short_id[16]; unsigned domain, bus, device, ids[2]; char id[32]; } PciInfo;
 
 static int opened;
 
@@ -70,11 +78,25 @@ static int injected(const char *function) {
 #define ENTER() do { int error = opened ? injected(__func__) : UNINITIALIZED; if (error) return error; } while (0)
 #define ENTER_GPU(handle) do { ENTER(); if (gpu_at(handle)->error) return gpu_at(handle)->error; } while (0)
 #define ENTER_MIG(handle) do { ENTER_GPU(handle); if (gpu_at(handle)->mode != MIG_ON) return NOT_SUPPORTED; } while (0)
+#define ENTER_PROFILES(handle) do { ENTER_GPU(handle); if (!lists_profiles(gpu_at(handle))) return NOT_SUPPORTED; } while (0)
 
-void fakeReset(const char *model, unsigned count, unsigned decoders) {
+static int lists_profiles(Gpu *gpu) {
+    return gpu->mode == MIG_ON || (gpu->mode != MIG_UNSUPPORTED && state()->architecture >= HOPPER && !state()->hides_profiles);
+}
+
+static void swap_minors(unsigned index, unsigned minor) {
+    for (unsigned other = 0; other < GPUS; other++)
+        if (state()->minors[other] == minor) state()->minors[other] = state()->minors[index];
+    state()->minors[index] = minor;
+}
+
+void fakeReset(const char *model, unsigned count, unsigned decoders, int keeps_mig_mode) {
     memset(state(), 0, sizeof(State));
     snprintf(state()->model, NAME, "%s", model);
-    state()->count = state()->minors = count;
+    state()->count = count;
+    /* Minor numbers run against the indices, as they may on a real machine. */
+    for (unsigned n = 0; n < GPUS; n++) state()->minors[n] = n < count ? count - 1 - n : n;
+    state()->architecture = keeps_mig_mode ? AMPERE : HOPPER;
     state()->decoders = decoders;
 }
 void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute, unsigned size, unsigned starts, unsigned limit, unsigned media, unsigned decoders) {
@@ -84,13 +106,23 @@ void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute
 void fakeGpu(unsigned index, int mode, int busy) { state()->gpus[index] = (Gpu){mode, busy}; }
 void fakeActivation(unsigned index, int error) { state()->gpus[index].activation_error = error; }
 void fakeBreak(unsigned index, int error, int nameless) { state()->gpus[index].error = error; state()->gpus[index].nameless = nameless; }
+void fakeMinor(unsigned index, unsigned minor) { state()->minors[index] = minor; }
+void fakeMove(unsigned index, unsigned minor) { state()->gpus[index].moves_to = minor + 1; }
+void fakeSwitchTime(unsigned microseconds) { state()->switch_microseconds = microseconds; }
+void fakeHideProfiles(void) { state()->hides_profiles = 1; }
+int fakeMode(unsigned index) { return state()->gpus[index].mode; }
+int fakeOffIsPending(unsigned index) { return state()->gpus[index].off_is_pending; }
+unsigned fakeMinorOf(unsigned index) { return state()->minors[index]; }
 void fakeCount(unsigned count) { state()->count = count; }
 void fakeFault(unsigned slot, const char *function, int error) {
     snprintf(state()->faults[slot].function, NAME, "%s", function);
     state()->faults[slot].error = error;
 }
 void fakeReboot(void) {
-    memset(state()->gpus, 0, sizeof state()->gpus);
+    for (Gpu *gpu = state()->gpus; gpu < state()->gpus + GPUS; gpu++) {
+        int is_on = gpu->mode == MIG_PENDING || (gpu->mode == MIG_ON && !gpu->off_is_pending);
+        *gpu = (Gpu){is_on && state()->architecture == AMPERE ? MIG_ON : MIG_OFF};
+    }
     state()->first_id++;
 }
 int fakeOpened(void) { return opened; }
@@ -102,8 +134,16 @@ int nvmlDeviceGetCount_v2(unsigned *count) { ENTER(); *count = state()->count; r
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) { ENTER(); *gpu = index + 1; return gpu_at(*gpu)->nameless ? gpu_at(*gpu)->error : OK; }
 int nvmlDeviceGetUUID(uintptr_t gpu, char *uuid, unsigned size) { ENTER(); snprintf(uuid, size, "GPU-%u", (unsigned)gpu); return OK; }
 int nvmlDeviceGetName(uintptr_t gpu, char *name, unsigned size) { (void)gpu; ENTER(); snprintf(name, size, "%s", state()->model); return OK; }
-/* Minor numbers run against the indices, as they may on a real machine. */
-int nvmlDeviceGetMinorNumber(uintptr_t gpu, unsigned *minor) { ENTER_GPU(gpu); *minor = state()->minors - gpu; return OK; }
+int nvmlDeviceGetMinorNumber(uintptr_t gpu, unsigned *minor) { ENTER_GPU(gpu); *minor = state()->minors[gpu - 1]; return OK; }
+int nvmlDeviceGetArchitecture(uintptr_t gpu, unsigned *architecture) { ENTER_GPU(gpu); *architecture = state()->architecture; return OK; }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(uintptr_t gpu, unsigned *count, void *processes) { (void)processes; ENTER_GPU(gpu); *count = 0; return OK; }
+
+int nvmlDeviceGetPciInfo_v3(uintptr_t gpu, PciInfo *info) {
+    ENTER_GPU(gpu);
+    *info = (PciInfo){.bus = 0x1A * gpu};
+    snprintf(info->id, sizeof info->id, "00000000:%02X:00.0", info->bus);
+    return OK;
+}
 
 int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t gpu, unsigned *count, void *processes) {
     ENTER_GPU(gpu);
@@ -115,20 +155,28 @@ int nvmlDeviceGetMigMode(uintptr_t gpu, unsigned *current, unsigned *pending) {
     ENTER_GPU(gpu);
     int mode = gpu_at(gpu)->mode;
     *current = mode == MIG_ON;
-    *pending = mode == MIG_ON || mode == MIG_PENDING;
+    *pending = (mode == MIG_ON && !gpu_at(gpu)->off_is_pending) || mode == MIG_PENDING;
     return mode == MIG_UNSUPPORTED ? NOT_SUPPORTED : OK;
 }
 
-int nvmlDeviceSetMigMode(uintptr_t gpu, unsigned mode, unsigned *activation) {
-    ENTER_GPU(gpu);
-    if (!mode) abort(); /* gresgate never turns MIG off */
-    *activation = gpu_at(gpu)->activation_error;
-    gpu_at(gpu)->mode = *activation ? MIG_PENDING : MIG_ON;
+/* A switch that does not go through stays pending, until the present mode is set again. */
+int nvmlDeviceSetMigMode(uintptr_t handle, unsigned on, unsigned *activation) {
+    ENTER_GPU(handle);
+    Gpu *gpu = gpu_at(handle);
+    if (gpu->mode == MIG_UNSUPPORTED) return NOT_SUPPORTED;
+    for (unsigned n = 0; n < INSTANCES; n++)
+        if (!on && gpu->instances[n].exists) abort(); /* gresgate never turns MIG off under a slice */
+    int changes = on != (gpu->mode == MIG_ON);
+    if (changes) usleep(state()->switch_microseconds);
+    *activation = changes ? gpu->activation_error : OK;
+    gpu->off_is_pending = *activation && !on;
+    gpu->mode = *activation ? (on ? MIG_PENDING : MIG_ON) : (on ? MIG_ON : MIG_OFF);
+    if (changes && !*activation && gpu->moves_to) swap_minors(handle - 1, gpu->moves_to - 1);
     return OK;
 }
 
 int nvmlDeviceGetGpuInstanceProfileInfoV(uintptr_t gpu, unsigned index, ProfileInfo *info) {
-    ENTER_MIG(gpu);
+    ENTER_PROFILES(gpu);
     if (index >= PROFILES) return INVALID_ARGUMENT;
     Profile *p = &state()->profiles[index];
     *info = (ProfileInfo){.id = p->id, .compute = p->compute, .limit = p->limit, .decoders = p->decoders, .ofa = p->media};
@@ -137,7 +185,7 @@ int nvmlDeviceGetGpuInstanceProfileInfoV(uintptr_t gpu, unsigned index, ProfileI
 }
 
 int nvmlDeviceGetGpuInstancePossiblePlacements_v2(uintptr_t gpu, unsigned id, Placement *placements, unsigned *count) {
-    ENTER_MIG(gpu);
+    ENTER_PROFILES(gpu);
     Profile *profile = profile_by_id(id);
     if (!profile) return INVALID_ARGUMENT;
     *count = 0;

@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,7 +14,7 @@ from gresgate.lab.played.models import MODELS
 LIBRARY = "libnvidia-ml.so.1"
 CAPS_MAJOR = 508
 
-_MODES = {"OFF": 0, "ON": 1, "UNSUPPORTED": 3}
+_MODES = {"OFF": 0, "ON": 1, "NEEDS_RESET": 2, "UNSUPPORTED": 3}
 _BREAKAGES = {"lost": 15, "unknown": 999}
 _FAULTS = {
     "open": ("nvmlInitWithFlags", 9),
@@ -23,6 +24,7 @@ _FAULTS = {
     "create": ("nvmlDeviceCreateGpuInstanceWithPlacement", 999),
     "compute": ("nvmlGpuInstanceCreateComputeInstance", 999),
     "destroy": ("nvmlGpuInstanceDestroy", 19),
+    "locate": ("nvmlDeviceGetPciInfo_v3", 999),
 }
 _ACTIVATIONS = {"works": 0, "needs reset": 16, "in use": 19}
 _HANGS = -1
@@ -48,7 +50,7 @@ class NvmlStandIn:
         if not (folder / LIBRARY).exists():
             _build(folder)
         stand_in, kind = cls(folder), MODELS[model]
-        stand_in.library.fakeReset(kind.model.name.encode(), count, kind.all_decoders)
+        stand_in.library.fakeReset(kind.model.name.encode(), count, kind.all_decoders, kind.keeps_mig_mode)
         for index, p in zip(_INDICES, kind.model.profiles, strict=False):
             name, starts = f"MIG {p.name.replace('gb.', 'gb+')}".encode(), sum(1 << start for start in p.starts)
             shape = parse_profile(p.name).compute, p.size, starts, p.limit
@@ -57,12 +59,34 @@ class NvmlStandIn:
         return stand_in
 
     def set_gpu(self, index: int, mode: str, busy: bool = False) -> None:
-        """Empties a GPU and sets its MIG mode: OFF, ON or UNSUPPORTED."""
+        """Empties a GPU and sets its MIG mode: OFF, ON, NEEDS_RESET or UNSUPPORTED."""
         self.library.fakeGpu(index, _MODES[mode], busy)
 
     def set_activation(self, index: int, how: Literal["works", "needs reset", "in use"]) -> None:
-        """Sets how a switch to MIG goes. One that does not work is left pending."""
+        """Sets how a switch goes, to MIG or from it. One that does not work is left pending."""
         self.library.fakeActivation(index, _ACTIVATIONS[how])
+
+    def set_switch_seconds(self, seconds: float) -> None:
+        self.library.fakeSwitchTime(round(seconds * 1e6))
+
+    def set_minors(self, minors: Sequence[int]) -> None:
+        """Sets the device minors, in PCI order. At first they run against it."""
+        for index, minor in enumerate(minors):
+            self.library.fakeMinor(index, minor)
+
+    def move_on_switch(self, index: int, minor: int) -> None:
+        """Makes a switch give the GPU this device minor, in exchange for its own."""
+        self.library.fakeMove(index, minor)
+
+    def hide_profiles(self) -> None:
+        """Makes the driver list no profiles while MIG is off."""
+        self.library.fakeHideProfiles()
+
+    def mode(self, index: int) -> str:
+        return next(name for name, number in _MODES.items() if number == self.library.fakeMode(index))
+
+    def minor(self, index: int) -> int:
+        return int(self.library.fakeMinorOf(index))
 
     def set_count(self, count: int) -> None:
         """Leaves the last GPUs out of every list, or brings them back."""
@@ -79,7 +103,7 @@ class NvmlStandIn:
         self.library.fakeBreak(index, 0, False)
 
     def hang(self, call: str) -> None:
-        """Makes a call block until the next `fail`."""
+        """Makes a call block until the next `fail`. `enable` stands for a switch either way."""
         self.library.fakeFault(list(_FAULTS).index(call), _FAULTS[call][0].encode(), _HANGS)
 
     def fail(self, *calls: str) -> None:
@@ -87,9 +111,10 @@ class NvmlStandIn:
         for slot, (call, (function, error)) in enumerate(_FAULTS.items()):
             self.library.fakeFault(slot, function.encode(), error if call in calls else 0)
 
-    def reboot(self) -> None:
-        """Loses every slice and MIG mode, as an H100 does. New instances get other ids."""
+    def reboot(self, minors: Sequence[int] = ()) -> None:
+        """Loses every slice, and MIG mode unless the GPUs are Ampere's. New instances get other ids."""
         self.library.fakeReboot()
+        self.set_minors(minors)
 
 
 def _build(folder: Path) -> None:
