@@ -21,12 +21,17 @@ def expand(hosts: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=32)  # the jobs of like pods exclude the same nodes, and then share one set
 def names_in(hosts: str) -> frozenset[str]:
+    return frozenset(as_listed(hosts))
+
+
+def as_listed(hosts: str) -> list[str]:
+    """Returns the names in a host list, in the list's own order."""
     if not _LIST.fullmatch(hosts):
         raise SlurmError(f"unreadable host list: {hosts[:100]!r}")
     names: list[str] = []
     for item in re.findall(_ITEM, hosts):
         names += _expand_item(item, _MAX_HOSTS - len(names)) if "[" in item else (item,)
-    return frozenset(names)
+    return names
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,7 @@ from gresgate.core.slurm.jobs import Gone, Job, Tag
 from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder
 from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError, explain_refusal, is_refusal
+from gresgate.slurm.gpu_indices import certain_indices
 from gresgate.slurm.hosts import in_gang_order, names_in
 from gresgate.slurm.wire import slurm_node
 
@@ -71,7 +72,23 @@ def job(job_id: int) -> Job | Gone:
         preempted=bool(info.preempt_time),
         uid=info.user_id,
         submit_time=info.submit_time or 0,
+        gpus=_gpus(info) if tag else {},
     )
+
+
+def _gpus(info: Any) -> dict[str, tuple[int, ...]]:
+    """Reads the job's layout, in which a node's GRES are like {"gpu:h100": {"count": 3, "indexes": "0-1,3"}}."""
+    try:
+        layout = info.get_resource_layout_per_node()
+        found = {
+            node: certain_indices(
+                (held["count"], held["indexes"]) for name, held in own["gres"].items() if name.split(":")[0] == "gpu"
+            )
+            for node, own in layout.items()
+        }
+    except (ValueError, LookupError, TypeError):  # pyslurm cannot parse it, or it holds a bare count
+        return {}
+    return {node: indices for node, indices in found.items() if indices}
 
 
 def submit(spec: JobSpec) -> int:
@@ -158,6 +175,5 @@ def set_state(name: str, state: str, reason: str | None) -> None:
 
 def _node(info: Any) -> SlurmNode:
     gres = ",".join(f"{name}:{units}" for name, units in info.configured_gres.items() if isinstance(units, int))
-    return slurm_node(
-        info.name, frozenset(info.state.split("+")), gres, info.reason or "", tuple(info.available_features)
-    )
+    states, features = frozenset(info.state.split("+")), tuple(info.available_features)
+    return slurm_node(info.name, states, gres, info.reason or "", features, info.slurmd_start_time or 0)

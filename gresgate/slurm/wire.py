@@ -5,7 +5,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from msgspec import Struct, field
+import msgspec
+from msgspec import Raw, Struct, field
 
 from gresgate.core.durations import UNLIMITED
 from gresgate.core.errors import Invalid
@@ -14,8 +15,9 @@ from gresgate.core.slurm.external_nodes import ExternalNode
 from gresgate.core.slurm.job_spec import MCS_LABEL, JobSpec
 from gresgate.core.slurm.jobs import Job, Tag
 from gresgate.core.slurm.nodes import SlurmNode
-from gresgate.slurm.api import PLACEHOLDER_SCRIPT
-from gresgate.slurm.hosts import in_gang_order, names_in
+from gresgate.slurm.api import PLACEHOLDER_SCRIPT, SlurmError
+from gresgate.slurm.gpu_indices import gpus_by_node
+from gresgate.slurm.hosts import as_listed, in_gang_order, names_in
 
 _SHARED = {"User": ["user"], "MCS": ["mcs"], "Node": ["none"]}
 
@@ -69,6 +71,14 @@ class States(Struct):
         return {int(job.job_id): job.state for job in self.jobs if str(job.job_id).isdecimal()}
 
 
+class _AllocatedNodes(Struct):
+    list: str
+
+
+class _Resources(Struct):
+    nodes: str | _AllocatedNodes  # the list itself in v0.0.40
+
+
 class JobInfo(Struct):
     job_id: int
     job_state: tuple[str, ...]
@@ -87,6 +97,9 @@ class JobInfo(Struct):
     start_time: Number = field(default_factory=Number)
     end_time: Number = field(default_factory=Number)
     preempt_time: Number = field(default_factory=Number)
+    # Decoded apart, so that a form that we do not know costs the job its indices and no more.
+    job_resources: Raw = Raw()
+    gres_detail: Raw = Raw()
 
     def to_job(self) -> Job:
         command = Tag.read(self.command)
@@ -107,7 +120,17 @@ class JobInfo(Struct):
             submit_time=self.submit_time.number,
             preemptible=self.preemptable_time is None or bool(self.preemptable_time.number),
             tag_is_command=command is not None,
+            gpus=self._gpus() if tag else {},
         )
+
+    def _gpus(self) -> dict[str, tuple[int, ...]]:
+        """Reads `gres_detail`. It follows the node list of the job's resources, for the job's own may be sorted."""
+        try:
+            nodes = msgspec.json.decode(self.job_resources, type=_Resources).nodes
+            details = msgspec.json.decode(self.gres_detail, type=list[str])
+            return gpus_by_node(as_listed(nodes if isinstance(nodes, str) else nodes.list), details)
+        except (msgspec.DecodeError, SlurmError):
+            return {}
 
 
 class Jobs(Struct):
@@ -124,21 +147,24 @@ class NodeInfo(Struct):
     gres: str = ""
     reason: str = ""
     features: tuple[str, ...] = ()
+    slurmd_start_time: Number = field(default_factory=Number)
 
     def to_node(self) -> SlurmNode:
-        return slurm_node(self.name, self.state, self.gres, self.reason, self.features)
+        return slurm_node(self.name, self.state, self.gres, self.reason, self.features, self.slurmd_start_time.number)
 
 
 class Nodes(Struct):
     nodes: list[NodeInfo]
 
 
-def slurm_node(name: str, states: frozenset[str], gres: str, reason: str, features: tuple[str, ...]) -> SlurmNode:
+def slurm_node(
+    name: str, states: frozenset[str], gres: str, reason: str, features: tuple[str, ...], slurmd_start_time: int
+) -> SlurmNode:
     parsed: tuple[Gres, ...] = ()
     with suppress(Invalid):  # one odd node must not hide all the others
         parsed = parse_gres(gres)
     in_service = states.isdisjoint(("DRAIN", "DOWN", "FAIL"))  # 24.11 keeps the reason of a drain that is over
-    return SlurmNode(name, states, parsed, "" if in_service else reason, features)
+    return SlurmNode(name, states, parsed, "" if in_service else reason, features, slurmd_start_time)
 
 
 def submission(spec: JobSpec) -> dict[str, Any]:
