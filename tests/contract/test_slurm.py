@@ -2,21 +2,24 @@
 
 import asyncio
 import importlib.util
+import shutil
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from msgspec.structs import replace
 
 from gresgate.config import SlurmSettings
+from gresgate.core.durations import UNLIMITED
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.pod import PodRef
 from gresgate.core.slurm.external_nodes import ExternalNode
 from gresgate.core.slurm.job_settings import JobSettings
 from gresgate.core.slurm.job_spec import JobSpec
-from gresgate.core.slurm.jobs import Gone, Phase, Tag, phase_of
+from gresgate.core.slurm.jobs import LOAN, Gone, Phase, Tag, phase_of
 from gresgate.lab.lab import Lab
-from gresgate.lab.plan import SLURM_USER, TENANT_USER, Shape
+from gresgate.lab.plan import LOAN_USER, SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.ports import is_listening
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.slurm.operator import Operator
@@ -29,7 +32,7 @@ from gresgate.slurm.rest import RestSlurm
 from tests.support.slurm import placeholder_sleeps
 from tests.support.tiers import require
 
-NODES = Shape(mig_nodes=0, slurm_nodes=2, slurm_mig_nodes=1, slurm_static_nodes=1, gpus=2)
+NODES = Shape(mig_nodes=0, slurm_nodes=2, slurm_mig_nodes=1, slurm_static_nodes=1, shared_nodes=1, gpus=2)
 REAL = replace(NODES, slurm="real")
 # The shape, and the API version to insist on.
 CASES = {
@@ -42,7 +45,9 @@ CASES = {
 }
 TAG = Tag("contract", PodRef("team", "pod-$(reboot);'\"", "uid-1"))
 GPU = NodeResources(gres=(Gres("gpu", "h100", 2),))
-NOT_HPC_0 = frozenset({"hpc-1", "hpc-mig-0", "hpc-static-0"})
+NOT_HPC_0 = frozenset({"hpc-1", "hpc-mig-0", "hpc-static-0", "shared-0"})
+NOT_SHARED_0 = NOT_HPC_0 ^ {"hpc-0", "shared-0"}
+ONE_GPU = NodeResources(gres=(Gres("gpu", "", 1),))
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -67,9 +72,13 @@ def lab(case, tmp_path_factory):
         lab.down()
 
 
+@pytest.fixture
+def stand_in(lab, case):
+    return SimSlurm(lab.plan) if case == "sim" else None
+
+
 @asynccontextmanager
-async def simulated(plan):
-    server = SimSlurm(plan)
+async def serving(server, plan):
     running = asyncio.create_task(server.run())
     await until(lambda: asyncio.to_thread(is_listening, plan.ports["slurmrestd"]))
     yield
@@ -86,10 +95,10 @@ def rest(lab, case, **settings):
 
 
 @pytest.fixture
-async def slurm(lab, case, monkeypatch):
+async def slurm(lab, case, stand_in, monkeypatch):
     async with AsyncExitStack() as stack:
         if case == "sim":
-            await stack.enter_async_context(simulated(lab.plan))
+            await stack.enter_async_context(serving(stand_in, lab.plan))
         if case == "pyslurm":
             monkeypatch.setenv("SLURM_CONF", lab.real_slurm.environment["SLURM_CONF"])
             monkeypatch.setenv("PATH", str(lab.real_slurm.programs), prepend=":")
@@ -105,7 +114,41 @@ async def slurm(lab, case, monkeypatch):
 
 @pytest.fixture
 def spec(lab):
-    return JobSpec(TAG, TENANT_USER, seat=GPU, external=lab.plan.shape.slurm_external)
+    return JobSpec(TAG, TENANT_USER, seat=GPU, excluded=frozenset({"shared-0"}), external=lab.plan.shape.slurm_external)
+
+
+@pytest.fixture
+def shared(lab, spec):
+    """A job for one GPU of the node that has both kinds of GRES."""
+    if spec.external:
+        pytest.skip("an external node has no slurmd and no Epilog, and a static one reports no indices")
+    return replace(spec, seat=ONE_GPU, excluded=NOT_SHARED_0)
+
+
+@pytest.fixture
+def operator(lab):
+    return Operator(lab.plan)
+
+
+@pytest.fixture
+def site(lab, case, stand_in):
+    """Does to either Slurm what a site's administrator or its hardware would."""
+
+    async def do(action, *arguments):
+        if case == "sim":
+            await getattr(stand_in, action)(*arguments)
+        else:
+            await asyncio.to_thread(getattr(lab.real_slurm, action), *arguments)
+
+    return do
+
+
+@pytest.fixture
+def fences(lab):
+    folder = lab.plan.fence_folder("shared-0")
+    folder.mkdir(parents=True, exist_ok=True)
+    yield folder
+    shutil.rmtree(lab.plan.root_of("shared-0"))
 
 
 async def until(check):
@@ -130,6 +173,14 @@ async def in_phase(slurm, job_id, phase):
 
 async def running(slurm, spec, **changes):
     return await in_phase(slurm, await slurm.submit(replace(spec, **changes)), Phase.RUNNING)
+
+
+async def node_that(slurm, holds):
+    async def node():
+        found = await slurm.node("shared-0")
+        return found if holds(found) else None
+
+    return await until(node)
 
 
 async def described(lab, job_id):
@@ -174,6 +225,81 @@ async def test_a_pending_job_can_be_offered_more_nodes(slurm, spec, remaining):
 async def test_a_gang_holds_the_same_resources_on_each_node(slurm, spec):
     job = await running(slurm, spec, nodes=2, seat=NodeResources(4, 2048, (Gres("gpu", "h100", 1),)))
     assert job.nodes == ("hpc-0", "hpc-1")
+
+
+async def test_a_gang_reports_each_nodes_own_gpus(slurm, spec):
+    await running(slurm, spec, seat=ONE_GPU, excluded=NOT_HPC_0)
+    job = await running(slurm, spec, nodes=2, seat=ONE_GPU, excluded=NOT_HPC_0 - {"hpc-1"})
+    assert job.gpus == ({} if spec.external else {"hpc-0": (1,), "hpc-1": (0,)})
+
+
+async def test_a_job_reports_the_gpus_that_sbatch_jobs_have_left(slurm, shared, operator):
+    foreign = await asyncio.to_thread(operator.sbatch_gpus, 1, "shared-0")
+    await in_phase(slurm, foreign, Phase.RUNNING)
+    job = await running(slurm, shared, seat=NodeResources(gres=(Gres("gpu", "", 1), Gres("mig", "", 3))))
+    assert job.gpus == {"shared-0": (1,)}
+    assert await asyncio.to_thread(operator.gpu_holders, "shared-0") == {0: foreign, 1: job.id}
+    slices = await running(slurm, shared, seat=NodeResources(gres=(Gres("mig", "", 1),)))
+    waiting = await slurm.job(await slurm.submit(shared))
+    assert (slices.gpus, waiting.gpus) == ({}, {})
+
+
+async def test_a_loan_can_have_no_time_limit_and_then_reads_as_ending_in_a_year(slurm, shared):
+    tag = Tag("contract", PodRef("", LOAN, "uid-2"))
+    settings = JobSettings(job_name="gresgate-loan", timelimit=UNLIMITED)
+    job = await running(slurm, shared, tag=tag, user=LOAN_USER, settings=settings, seat=GPU)
+    assert (job.tag.is_loan, job.user, job.gpus) == (True, LOAN_USER, {"shared-0": (0, 1)})
+    assert job.end_time - job.start_time == 365 * 86400
+
+
+@pytest.mark.parametrize("ending", ["cancel", "preemption"])
+async def test_a_fence_holds_a_jobs_gpus_back_until_it_is_down(slurm, shared, operator, fences, ending):
+    job = await running(slurm, shared, seat=GPU)
+    (fences / str(job.id)).touch()
+    assert await asyncio.to_thread(operator.gpu_holders, "shared-0") == {0: job.id, 1: job.id}
+    partition = "high" if ending == "preemption" else "k8s"
+    following = await asyncio.to_thread(operator.sbatch_gpus, 1, "shared-0", partition=partition)
+    if ending == "cancel":
+        await slurm.cancel(job)
+    await until(lambda: asyncio.to_thread((fences / "epilog-ran").exists))
+    await running(slurm, shared, excluded=NOT_HPC_0)  # a later job has been scheduled, so the other has had its turn
+    ended = await slurm.job(job.id)
+    assert (ended.phase, ended.gpus, (await slurm.job(following)).phase) == (Phase.ENDED, {}, Phase.WAITING)
+    assert "COMPLETING" in (await slurm.states())[job.id]
+    assert await asyncio.to_thread(operator.gpu_holders, "shared-0") == {0: job.id, 1: job.id}
+    (fences / str(job.id)).unlink()
+    await in_phase(slurm, following, Phase.RUNNING)
+    assert await asyncio.to_thread(operator.gpu_holders, "shared-0") == {0: following}
+
+
+async def test_a_fence_that_outlasts_the_bound_drains_the_node(slurm, lab, shared, fences):
+    (lab.plan.root_of("shared-0") / "fence-seconds").write_text("1\n")
+    job = await running(slurm, shared)
+    (fences / str(job.id)).touch()
+    await slurm.cancel(job)
+    assert (await node_that(slurm, lambda node: node.drained)).reason.startswith("Epilog error")
+    await slurm.undrain("shared-0")
+
+
+async def test_any_job_proves_the_epilog(slurm, lab, shared, operator, fences):
+    await asyncio.to_thread(operator.run_trivial_job, "shared-0")
+    assert (fences / "epilog-ran").stat().st_mtime >= (await slurm.node("shared-0")).slurmd_start_time > 0
+
+
+async def test_slurmds_start_time_is_steady_until_a_reconfigure(slurm, shared, site):
+    started = (await slurm.node("shared-0")).slurmd_start_time
+    await until(lambda: asyncio.to_thread(lambda: time.time() > started + 2))
+    assert (await slurm.nodes())["shared-0"].slurmd_start_time == started
+    await site("reconfigure")
+    assert (await node_that(slurm, lambda node: node.slurmd_start_time > started)).slurmd_start_time <= time.time()
+
+
+async def test_a_reboot_requeues_the_nodes_jobs_and_moves_slurmds_start_time(slurm, shared, site):
+    job, before = await running(slurm, shared), await slurm.node("shared-0")
+    await site("power_off", "shared-0")
+    await site("power_on", "shared-0")
+    assert (await slurm.job(job.id)).restarts == 1
+    assert (await slurm.node("shared-0")).slurmd_start_time > before.slurmd_start_time
 
 
 @pytest.mark.parametrize(
@@ -272,11 +398,28 @@ async def test_a_node_is_registered_where_slurm_can_and_refused_where_it_cannot(
     registered = await slurm.node("extra-0")
     assert (registered.external, registered.features, node.matches(registered)) == (True, node.features, True)
     job = await running(slurm, spec, seat=NodeResources(gres=gres), external=True)
-    assert job.nodes == ("extra-0",)
+    assert (job.nodes, job.gpus, registered.slurmd_start_time) == (("extra-0",), {"extra-0": (0, 1, 2, 3)}, 0)
     await slurm.cancel(job)
     await until(lambda: is_idle(slurm))
     await slurm.unregister("extra-0")
     assert "extra-0" not in await slurm.nodes()
+
+
+async def test_indices_are_right_where_nodes_were_registered_out_of_order(slurm, lab, spec):
+    if lab.plan.shape.slurm_suite != "forky":
+        pytest.skip("this Slurm registers no nodes")
+    nodes, others = ("x-9", "x-10", "a-2"), frozenset(await slurm.nodes())
+    for name in nodes:
+        await slurm.register(ExternalNode(name, "127.0.0.1", 8, 4096, (Gres("gpu", "", 4),), ("gresgate-contract",)))
+    one = replace(spec, seat=ONE_GPU, external=True)
+    jobs = [await running(slurm, one, excluded=others | set(nodes) - {name}) for name in ("x-9", "x-10", "x-10")]
+    jobs.append(await running(slurm, one, nodes=3, excluded=others))
+    assert jobs[-1].gpus == {"x-9": (1,), "x-10": (2,), "a-2": (0,)}
+    for job in jobs:
+        await slurm.cancel(job)
+    await until(lambda: is_idle(slurm))
+    for name in nodes:
+        await slurm.unregister(name)
 
 
 async def test_an_expired_token_is_no_answer_until_its_file_is_replaced(slurm, lab, case, tmp_path):

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gresgate.lab.api import write_private
-from gresgate.lab.plan import SLURM_USER, TENANT_USER, Plan
+from gresgate.lab.plan import LOAN_USER, SHARED_USER, SLURM_USER, TENANT_USER, Plan
 from gresgate.lab.ports import is_listening
 from gresgate.lab.processes import Processes, output_of
 from gresgate.lab.slurm.inventory import gres_of
 from gresgate.lab.slurm.manual import excerpt
 from gresgate.lab.slurm.users import PEOPLE
 
-TENANT_ACCOUNT, PEOPLE_ACCOUNT = "hpc", "science"
+TENANT_ACCOUNT, SHARED_ACCOUNT, PEOPLE_ACCOUNT = "hpc", "shared", "science"
 
 
 class Accounting:
@@ -49,11 +49,14 @@ class Accounting:
         It must follow slurmctld's start, which is when slurmdbd learns of the cluster and of gres/mig.
         """
         shape = self._plan.shape
-        gres = [gres_of(node, shape) for node in shape.slurm_members]
+        gres = [item for node in shape.slurm_members for item in gres_of(node, shape)]
         # Above what the lab has, so that they bind only once someone lowers them.
         gpus, slices = (2 * sum(item.units for item in gres if item.name == name) + 8 for name in ("gpu", "mig"))
         self.run(excerpt("reserve-slices.sh"))
         self.run(excerpt("add-tenant.sh"), user=TENANT_USER, account=TENANT_ACCOUNT, gpus=gpus, slices=slices)
+        if shape.shared_nodes:
+            self.run(excerpt("add-tenant.sh"), user=SHARED_USER, account=SHARED_ACCOUNT, gpus=gpus, slices=slices)
+            self.run(excerpt("add-loan-user.sh"), user=LOAN_USER)
         self.run(
             'sacctmgr -i add account "$account"; sacctmgr -i add user "$users" Account="$account"',
             account=PEOPLE_ACCOUNT,

@@ -3,19 +3,24 @@
 import secrets
 import shutil
 import signal
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from gresgate.core.objects.gres import Gres
 from gresgate.lab.api import write_private
 from gresgate.lab.errors import LabError
 from gresgate.lab.plan import KILL_WAIT_SECONDS, REST_USER, SLURM_USER, Plan, Shape
 from gresgate.lab.ports import is_listening
-from gresgate.lab.processes import Processes, output_of
+from gresgate.lab.processes import Processes, output_of, wait_for
 from gresgate.lab.slurm.accounting import Accounting
+from gresgate.lab.slurm.epilog import write_epilog
 from gresgate.lab.slurm.inventory import CPUS, MEBIBYTES, PARTITIONS, gres_of
 from gresgate.lab.slurm.manual import excerpt
+from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.slurm.programs import slurm_root
 from gresgate.lab.slurm.users import user_files, write_users
 
@@ -56,8 +61,7 @@ class RealSlurm:
         launch("slurmctld", [self.programs / "slurmctld", "-D"], self.environment, SLURM_USER)
         self._wait_for_port("slurmctld")
         for node in () if self._plan.shape.slurm_external else self._plan.shape.slurm_members:
-            command = [self.programs / "slurmd", "-D", "-N", node.name, "-d", self.programs / "slurmstepd"]
-            launch(f"slurmd-{node.name}", command, self.environment)
+            self._launch_slurmd(node.name)
         address = f"127.0.0.1:{self._plan.ports['slurmrestd']}"
         plugins = "slurmctld,slurmdbd" if self.accounting else "slurmctld"
         rest = [self.programs / "slurmrestd", "-a", "rest_auth/jwt", "-s", plugins, address]
@@ -81,6 +85,34 @@ class RealSlurm:
     def stop(self, daemon: str) -> None:
         """Stops a daemon. slurmctld is given time to save its state, which `start --wipe` is there to lose."""
         self._processes.stop(daemon, signal.SIGTERM if daemon == "slurmctld" else signal.SIGKILL)
+
+    def reconfigure(self) -> None:
+        self.command("scontrol", "reconfigure")
+
+    def power_off(self, node: str) -> None:
+        """Kills the node's slurmd, jobs and Epilogs. The lab's slurmctld takes no notice until the node is back."""
+        name = f"slurmd-{node}"
+        slurmd = self._processes.find(name)
+        epilogs = slurmd.children(recursive=True) if slurmd else []
+        self._processes.stop(name)
+        _kill(epilogs)
+        end_job_processes(self._plan, node)
+
+    def power_on(self, node: str) -> None:
+        """Starts the node's slurmd as after a boot, which requeues its jobs, and waits until slurmctld knows."""
+        before = self._slurmd_start_time(node)
+        wait_for(lambda: time.time() > before + 1, "the next second")  # so that the start time moves
+        # By itself, slurmctld would spare jobs that began in the last 20 s. No real boot is that quick.
+        self.command("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=Not responding")
+        self._launch_slurmd(node, "-b")
+        self._processes.wait_for(f"slurmd-{node}", lambda: self._slurmd_start_time(node) > before)
+
+    def _slurmd_start_time(self, node: str) -> int:
+        return int(Operator(self._plan).node(node)["slurmd_start_time"]["number"])
+
+    def _launch_slurmd(self, node: str, *options: str) -> None:
+        command = [self.programs / "slurmd", "-D", "-N", node, "-d", self.programs / "slurmstepd", *options]
+        self._processes.launch(f"slurmd-{node}", command, self.environment)
 
     def _wait_for_port(self, daemon: str) -> None:
         self._processes.wait_for(daemon, lambda: is_listening(self._plan.ports[daemon]))
@@ -118,41 +150,48 @@ class RealSlurm:
         clients = f"{ports['srun-0']}-{ports[f'srun-{_CLIENT_PORTS - 1}']}"
         names = {"folder": self.folder, "root": self._root, "user": SLURM_USER, "kill_wait": KILL_WAIT_SECONDS}
         own = template.format(**names, ports=ports, clients=clients, backfill=self._plan.shape.backfill_seconds)
-        return own + excerpt("slurm.conf") + (self.accounting.configuration() if self.accounting else "")
+        epilog = f"Epilog={write_epilog(self._plan)}\n" if self._plan.shape.shared_nodes else ""
+        return own + epilog + excerpt("slurm.conf") + (self.accounting.configuration() if self.accounting else "")
 
     def _nodes(self) -> str:
         shape, lines = self._plan.shape, []
         for node in shape.slurm_members:
             reach = "State=EXTERNAL" if shape.slurm_external else f"Port={self._plan.ports[f'slurmd-{node.name}']}"
             size = f"CPUs={CPUS} Sockets=1 CoresPerSocket={CPUS} ThreadsPerCore=1 RealMemory={MEBIBYTES}"
-            lines.append(f"NodeName={node.name} NodeAddr=127.0.0.1 {size} Gres={gres_of(node, shape)} {reach}\n")
+            gres = ",".join(map(str, gres_of(node, shape)))
+            lines.append(f"NodeName={node.name} NodeAddr=127.0.0.1 {size} Gres={gres} {reach}\n")
         return "".join(lines) + "".join(f"PartitionName={name} Nodes=ALL {rest}\n" for name, rest in PARTITIONS.items())
 
     def _gres(self) -> str:
-        lines = []
-        for node in self._plan.shape.slurm_members:
-            gres = gres_of(node, self._plan.shape)
-            if gres.name == "mig":
-                lines.append(f"NodeName={node.name} Name=mig Count={gres.units} Flags=CountOnly\n")
-                continue
-            for index in range(gres.units):
-                (self.folder / f"devices/nvidia{index}").touch()
-            files = self.folder / f"devices/nvidia[0-{gres.units - 1}]"
-            lines.append(f"NodeName={node.name} Name=gpu Type={gres.type} File={files}\n")
-        return "".join(lines)
+        shape = self._plan.shape
+        return "".join(
+            self._gres_line(node.name, gres) for node in shape.slurm_members for gres in gres_of(node, shape)
+        )
+
+    def _gres_line(self, node: str, gres: Gres) -> str:
+        if gres.name == "mig":
+            return f"NodeName={node} Name=mig Count={gres.units} Flags=CountOnly\n"
+        for index in range(gres.units):
+            (self.folder / f"devices/nvidia{index}").touch()
+        files = self.folder / f"devices/nvidia[0-{gres.units - 1}]"
+        return f"NodeName={node} AutoDetect=off Name=gpu Type={gres.type} File={files}\n"
 
 
-def end_job_processes(plan: Plan) -> None:
-    """Ends this lab's slurmstepd processes, which detach from slurmd, and all beneath them.
+def end_job_processes(plan: Plan, node: str = "") -> None:
+    """Ends the slurmstepd processes of this lab or of one node, which detach from slurmd, and all beneath them.
 
     They are known by the spool folder, which is theirs alone.
     """
-    spool = plan.runtime / "slurm/spool"
+    spool = plan.runtime / "slurm/spool" / node
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.name() == "slurmstepd" and any(
                 str(link.laddr).startswith(f"{spool}/") for link in process.net_connections("unix")
             ):
-                for member in (*process.children(recursive=True), process):
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
+                _kill((process, *process.children(recursive=True)))
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

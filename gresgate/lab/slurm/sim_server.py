@@ -2,8 +2,12 @@
 
 import asyncio
 import pwd
+import subprocess
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jwt
@@ -12,8 +16,9 @@ from aiohttp import web
 from gresgate.core.objects.gres import parse_gres
 from gresgate.kube.client import Json
 from gresgate.lab.plan import SLURM_USER, Plan
-from gresgate.lab.slurm.inventory import PARTITIONS, gres_of
-from gresgate.lab.slurm.sim_cluster import Rejected, SimCluster, SimJob, SimNode
+from gresgate.lab.slurm.epilog import write_epilog
+from gresgate.lab.slurm.inventory import PARTITIONS, TRIVIAL_SCRIPT, gres_of
+from gresgate.lab.slurm.sim_cluster import Poll, Rejected, SimCluster, SimJob, SimNode
 
 _TICK_SECONDS = 0.05
 _USER = "X-SLURM-USER-NAME"
@@ -25,6 +30,11 @@ class SimSlurm:
         self._cluster = SimCluster([SimNode(node.name, gres_of(node, plan.shape)) for node in plan.shape.slurm_members])
         self._fault = ""
         self._runner: web.AppRunner | None = None
+        self._epilogs: dict[subprocess.Popen[bytes], str] = {}  # with their nodes
+        if plan.shape.shared_nodes:
+            program = write_epilog(plan)
+            for node in self._cluster.nodes.values():
+                node.epilog = partial(self._start_epilog, program, node.name)
 
     async def run(self) -> None:
         await self.start("slurmrestd")
@@ -60,6 +70,26 @@ class SimSlurm:
     async def purge(self, jobs: list[int]) -> None:
         for job in jobs:
             del self._cluster.jobs[job]
+
+    async def reconfigure(self) -> None:
+        self._cluster.reconfigure()
+
+    async def power_off(self, node: str) -> None:
+        self._cluster.power_off(node)
+        for process in [process for process, name in self._epilogs.items() if name == node]:
+            process.kill()
+            process.wait()
+
+    async def power_on(self, node: str) -> None:
+        """Boots the node. Its jobs are requeued, as batch jobs are by default."""
+        await asyncio.sleep(self._cluster.nodes[node].slurmd_start_time + 1 - time.time())  # so that the time moves
+        self._cluster.power_on(node, requeue=True)
+
+    def _start_epilog(self, program: Path, node: str, job_id: int) -> Poll:
+        process = subprocess.Popen([program], env={"SLURM_JOB_ID": str(job_id), "SLURMD_NODENAME": node})
+        self._epilogs = {other: name for other, name in self._epilogs.items() if other.returncode is None}
+        self._epilogs[process] = node
+        return process.poll
 
     def _application(self) -> web.Application:
         routes: dict[str, Callable[[web.Request, str], Awaitable[Json]]] = {
@@ -156,7 +186,11 @@ class SimSlurm:
             shared=asked.get("shared", [""])[0],
             minutes=asked.get("time_limit", {}).get("number", 0),
             excluded=set(asked.get("excluded_nodes", ())),
+            trivial=asked.get("script") == TRIVIAL_SCRIPT,
         )
+        if required := set(asked.get("required_nodes", ())):
+            self._cluster.check_names(required)
+            job.excluded |= self._cluster.nodes.keys() - required
         return {"job_id": self._cluster.submit(job)}
 
     async def _job(self, request: web.Request, _user: str) -> Json:
@@ -174,11 +208,13 @@ class SimSlurm:
             "submit_time": {"number": int(job.submitted)},
             "preempt_time": {"number": int(job.preempted)},
             "nodes": ",".join(job.nodes),
+            "job_resources": {"nodes": {"list": ",".join(job.nodes)}},
+            "gres_detail": [_detail(job, indices) for indices in self._cluster.gpus_of(job).values()],
             "excluded_nodes": ",".join(sorted(job.excluded)),
             "restart_cnt": job.restarts,
             "state_reason": "Resources" if job.state == "PENDING" else "None",
             "start_time": {"number": int(job.started)},
-            "end_time": {"number": int(job.ends)},
+            "end_time": {"number": self._cluster.end_time_of(job)},
         }
         return {"jobs": [described]}
 
@@ -228,9 +264,20 @@ def _owner(user: str) -> Json:
         return {"user_id": 99, "user_name": ""}
 
 
+def _detail(job: SimJob, indices: tuple[int, ...]) -> str:
+    others = (f"{item.name}(CNT:{item.units})" for item in job.gres if item.name != "gpu")
+    return ",".join((f"gpu:{len(indices)}(IDX:{','.join(map(str, indices))})", *others))
+
+
 def _describe(node: SimNode, busy: bool) -> Json:
     states = ["MIXED" if busy else "IDLE", *(["DRAIN"] if node.reason else [])]
-    return {"name": node.name, "state": states, "gres": str(node.gres), "reason": node.reason}
+    return {
+        "name": node.name,
+        "state": states,
+        "gres": ",".join(map(str, node.gres)),
+        "reason": node.reason,
+        "slurmd_start_time": {"number": node.slurmd_start_time},
+    }
 
 
 def _failure(status: int, number: int, text: str) -> web.Response:

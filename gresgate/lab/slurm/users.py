@@ -3,7 +3,7 @@
 import pwd
 from pathlib import Path
 
-from gresgate.lab.plan import REST_USER, SLURM_USER, TENANT_USER
+from gresgate.lab.plan import LOAN_USER, REST_USER, SHARED_USER, SLURM_USER, TENANT_USER
 
 PEOPLE = {"alice": 61001, "bob": 61002}  # Debian hands out no uid of this range by itself
 
@@ -14,7 +14,7 @@ def user_files(folder: Path) -> dict[str, str]:
 
 
 def write_users(folder: Path) -> None:
-    of_the_host = map(pwd.getpwnam, ("root", SLURM_USER, REST_USER, TENANT_USER))
+    of_the_host = map(pwd.getpwnam, ("root", SLURM_USER, REST_USER, TENANT_USER, SHARED_USER, LOAN_USER))
     users = {user.pw_name: (user.pw_uid, user.pw_gid) for user in of_the_host}
     users |= {name: (uid, uid) for name, uid in PEOPLE.items()}
     (folder / "passwd").write_text("".join(f"{name}:x:{uid}:{gid}::/:/bin/sh\n" for name, (uid, gid) in users.items()))
