@@ -61,10 +61,21 @@ mig:
 
 # The `slurm` section of the configuration (docs/configuration.md). Leave it empty to run without Slurm.
 slurm: {}
+  # url: https://slurm.example:6820
+  # tokenFile: /etc/gresgate-slurm/token
+  # tenants:
+  #   # With wholeGpus: Agent, pods get the very GPUs that Slurm granted, and so share nodes with sbatch jobs.
+  #   research: {user: alice, wholeGpus: Agent}
+  # # The jobs that borrow single GPUs from Slurm, for GpuPools with `mig: OnDemand` (docs/sharing.md).
+  # loans: {user: gresgate, idleSeconds: 60, maxGpus: 8}
 # A Secret that is mounted at /etc/gresgate-slurm, for slurm.tokenFile, slurm.keyFile and slurm.caFile.
 slurmSecret: ""
 # A Secret that is mounted at /etc/gresgate-pools, for pools.clusterApi.kubeconfig.
 poolsSecret: ""
+
+# Namespaces outside Slurm whose nvidia.com/gpu pods get their GPUs from the agent, on GpuPools with `mig: OnDemand` or
+# `wholeGpus: Agent`. A Slurm tenant has its own key, wholeGpus.
+wholeGpuNamespaces: []
 
 # The `pools` section of the configuration: the providers that GpuPools may name, and their timing.
 pools: {}

@@ -20,7 +20,10 @@ from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.runtime.work import run_all
 
-_OTHER_PODS = f"spec.schedulerName!={names.SCHEDULER},status.phase!=Succeeded,status.phase!=Failed"
+# A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
+OUR_PODS = tuple({"fieldSelector": f"spec.schedulerName={name}"} for name in names.SCHEDULERS)
+_NOT_OURS = ",".join(f"spec.schedulerName!={name}" for name in names.SCHEDULERS)
+_OTHER_PODS = f"{_NOT_OURS},status.phase!=Succeeded,status.phase!=Failed"
 
 
 class Snapshot:
@@ -28,10 +31,7 @@ class Snapshot:
 
     def __init__(self, kube: Kube, now: Callable[[], float] = time.time, namespace: str = names.NAMESPACE) -> None:
         self.now = now
-        # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
-        self.pods = Cache(
-            kube, paths.PODS, PodManifest, Pod.of, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"}
-        )
+        self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, *OUR_PODS)
         self.other_pods = Cache(kube, paths.PODS, PodManifest, of_another_scheduler, {"fieldSelector": _OTHER_PODS})
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
         self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)

@@ -10,8 +10,8 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from gresgate.cluster.snapshot import OUR_PODS
 from gresgate.commands.switches import SwitchClient
-from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
@@ -35,9 +35,8 @@ class Unfinished(Exception):
 
 
 async def dependants(kube: Kube) -> list[Pod]:
-    """Lists the pods that hold a job, a slice or a pool, or wait for a scheduler that will be gone."""
-    ours = await kube.all(paths.PODS, PodManifest, fieldSelector=f"spec.schedulerName={names.SCHEDULER}")
-    pods = (Pod.of(manifest) for manifest in ours)
+    """Lists the pods that hold a job, a device or a pool, or wait for a scheduler that will be gone."""
+    pods = [Pod.of(manifest) for query in OUR_PODS for manifest in await kube.all(paths.PODS, PodManifest, **query)]
     return [pod for pod in pods if not pod.finished and (pod.needs_job or pod.claim or pod.steered or not pod.node)]
 
 

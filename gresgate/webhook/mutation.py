@@ -23,7 +23,7 @@ def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
     metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
     _strip(metadata, spec)
     if needs.gate:
-        spec["schedulerName"] = names.SCHEDULER
+        spec["schedulerName"] = names.WHOLE_GPU_SCHEDULER if needs.whole_gpus_in else names.SCHEDULER
         spec.setdefault("schedulingGates", []).append({"name": names.GATE})
         if node := spec.pop("nodeName", ""):
             _require(spec, "matchFields", {"key": "metadata.name", "operator": "In", "values": [node]})
@@ -36,8 +36,8 @@ def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
         metadata.setdefault("annotations", {})[names.NEEDS_POOL] = "true"
         for label in names.POOL_LABELS.values():
             spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
-    if needs.slices_in:
-        _add_resource_claim(spec, resource_claim, needs.slices_in)
+    if needs.devices_in:
+        _add_resource_claim(spec, resource_claim, needs.devices_in)
     for profile in needs.old_spellings:
         _rename_resource(spec, names.MIG_PREFIX + profile, names.MIG_PREFIX + usual_spelling(profile))
     return pod
@@ -75,7 +75,7 @@ def _strip(metadata: Json, spec: Json) -> None:
     for part in (metadata.get("labels", {}), metadata.get("annotations", {})):
         for key in [key for key in part if key.startswith(names.OWN_PREFIX)]:
             del part[key]
-    if spec.get("schedulerName") == names.SCHEDULER:
+    if spec.get("schedulerName") in names.SCHEDULERS:
         spec["schedulerName"] = "default-scheduler"
     _drop(spec, "schedulingGates", names.GATE)
     _drop(spec, "resourceClaims", names.CLAIM_REFERENCE)

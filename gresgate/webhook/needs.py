@@ -7,10 +7,11 @@ from typing import NamedTuple
 from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.objects.demand import Demand, demand_of
+from gresgate.core.objects.demand import MAX_SLICES, Demand, SliceRequest, demand_of
 from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.pod import job_notes
 from gresgate.core.objects.profiles import usual_spelling
+from gresgate.core.objects.quantities import amount
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
 from gresgate.core.slurm.gangs import is_in_a_group, joins_by_label
@@ -27,10 +28,15 @@ class Needs(NamedTuple):
     warnings: tuple[str, ...] = ()
     pool: bool = False
     old_spellings: tuple[str, ...] = ()  # the profiles to rename, so that a quota on the usual name counts them
+    whole_gpus_in: tuple[str, ...] = ()  # the containers that get whole GPUs from the agent
+
+    @property
+    def devices_in(self) -> tuple[str, ...]:
+        return self.slices_in or self.whole_gpus_in
 
     @property
     def gate(self) -> bool:
-        return self.job or self.pool or bool(self.slices_in)
+        return self.job or self.pool or bool(self.devices_in)
 
 
 def needs_of(
@@ -41,9 +47,10 @@ def needs_of(
     demand, notes = demand_of(spec), job_notes(meta.labels | meta.annotations)
     _refuse_borrowed_resource_claims(spec)
     carved = () if tenant and tenant.mig == "Static" else demand.slices
-    containers = tuple(dict.fromkeys(name for request in carved for name in request.containers))
-    if containers:
-        _check_carvable(spec, demand, containers)
+    whole = _whole_gpus(spec, demand) if _agent_serves(namespace, settings) else ()
+    if carved:
+        _check_carvable(spec, demand)
+    slices_in, whole_gpus_in = _containers_of(carved), _containers_of(whole)
 
     # Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's.
     of_daemon_set = creator in _DAEMON_SET_CONTROLLERS and meta.controller and meta.controller.kind == "DaemonSet"
@@ -51,17 +58,51 @@ def needs_of(
     if tenant and not of_daemon_set and (demand.wants_devices or tenant.all_pods or joins_by_label(meta.labels)):
         within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds)
         job = True
-    elif not (containers or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
+    elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
         pool = True
     elif any(key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)) for key in notes):
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
-    if job or pool or containers:
+    if job or pool or carved or whole:
         warnings += _scheduler_warnings(spec.scheduler_name, settings.webhook.replaceable_schedulers)
     # The scheduler ignores only the listed names, so a pod keeps its own where the usual one is not among them.
     listed = settings.mig.profiles
     old = {r.profile for r in carved if (usual := usual_spelling(r.profile)) != r.profile and usual in listed}
-    return Needs(job, containers, tuple(warnings), pool, tuple(sorted(old)))
+    return Needs(job, slices_in, tuple(warnings), pool, tuple(sorted(old)), whole_gpus_in)
+
+
+def _agent_serves(namespace: str, settings: Settings) -> bool:
+    """Says whether the namespace's whole GPUs come from the agent, and not from a device plugin."""
+    tenant = settings.tenant(namespace)
+    return tenant.whole_gpus == "Agent" if tenant else namespace in settings.whole_gpu_namespaces
+
+
+def _whole_gpus(spec: PodSpec, demand: Demand) -> tuple[SliceRequest, ...]:
+    """Returns the GPUs that the agent is to hand out. It knows only NVIDIA's, and leaves AMD's to their plugin."""
+    if not any(amount(c.resources.asked.get(names.NVIDIA_GPU, 0)) for c in (*spec.init_containers, *spec.containers)):
+        return ()
+    if demand.slices:
+        raise Invalid(
+            "the pod asks for a whole GPU and a slice, and gresgate hands a pod only one of the two; "
+            f"split it into two pods, or ask for the largest profile instead, such as {names.MIG_PREFIX}7g.80gb"
+        )
+    if demand.gpus > MAX_SLICES:
+        raise Invalid(f"the pod asks for {demand.gpus} GPUs, and no node holds more than {MAX_SLICES}")
+    if not demand.whole_gpus:
+        raise Invalid(
+            f"the pod asks for {' and '.join(names.WHOLE_GPUS)}, and in this namespace gresgate hands out NVIDIA's "
+            "GPUs, but not AMD's; split it into two pods"
+        )
+    return demand.whole_gpus
+
+
+def _containers_of(devices: Iterable[SliceRequest]) -> tuple[str, ...]:
+    containers = tuple(dict.fromkeys(name for device in devices for name in device.containers))
+    if len(containers) > _MAX_REQUESTS:
+        raise Invalid(
+            f"{len(containers)} containers ask for slices or GPUs, and one ResourceClaim serves at most {_MAX_REQUESTS}"
+        )
+    return containers
 
 
 def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:
@@ -84,19 +125,15 @@ def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterabl
 def _refuse_borrowed_resource_claims(spec: PodSpec) -> None:
     for claim in spec.resource_claims:
         if claim.name != names.CLAIM_REFERENCE and claim.resource_claim_name.startswith(names.CLAIM_PREFIX):
-            fix = f"ask for {names.MIG_PREFIX}PROFILE instead"
-            raise Invalid(f"resource claim {claim.resource_claim_name!r} is another pod's slice; {fix}")
+            fix = f"ask for {names.MIG_PREFIX}PROFILE or {names.NVIDIA_GPU} instead"
+            raise Invalid(f"resource claim {claim.resource_claim_name!r} is another pod's slice or GPU; {fix}")
 
 
-def _check_carvable(spec: PodSpec, demand: Demand, containers: tuple[str, ...]) -> None:
+def _check_carvable(spec: PodSpec, demand: Demand) -> None:
     if demand.gpus:
         raise Invalid(
             "the pod asks for a whole GPU and a slice, and a carved node has no whole GPUs; "
             f"ask for the largest profile instead, such as {names.MIG_PREFIX}7g.80gb"
-        )
-    if len(containers) > _MAX_REQUESTS:
-        raise Invalid(
-            f"{len(containers)} containers ask for slices, and one ResourceClaim serves at most {_MAX_REQUESTS}"
         )
     rules = spec.node_rules
     wanted = [r for term in rules.required for r in term.match_expressions if (r.key, r.operator) == (_PRODUCT, "In")]
@@ -108,11 +145,11 @@ def _check_carvable(spec: PodSpec, demand: Demand, containers: tuple[str, ...]) 
 
 
 def _scheduler_warnings(scheduler: str, replaceable: tuple[str, ...]) -> list[str]:
-    if scheduler in ("", "default-scheduler", names.SCHEDULER):
+    if scheduler in ("", "default-scheduler", *names.SCHEDULERS):
         return []
     if any(fnmatchcase(scheduler, pattern) for pattern in replaceable):
         return [f"gresgate schedules this pod in place of {scheduler!r}"]
     raise Invalid(
-        f"schedulerName {scheduler!r} would bind the pod without its slice or its Slurm job; remove it, "
+        f"schedulerName {scheduler!r} would bind the pod without its slice, its GPU or its Slurm job; remove it, "
         "or have an admin add it to the chart value webhook.replaceableSchedulers"
     )

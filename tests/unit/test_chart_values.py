@@ -98,6 +98,8 @@ def value_in(settings, key):
         (f"{TENANT}.defaultMemory", "0.5Gi", "512Mi"),
         (f"{TENANT}.maxPriority", '"10"', 10),
         (f"{TENANT}.allPods", '"True"', True),
+        (f"{TENANT}.wholeGpus", "agent", "Agent"),
+        ("wholeGpuNamespaces", "ml, 2024", ("ml", "2024")),
         ("slurm.url", "https://[::1]:6820/api/slurm/v0.0.42/", "https://[::1]:6820/api"),
         ("slurm.keyFile", "null", None),
         ("slurm.pollSeconds", '"0.25"', 0.25),
@@ -116,6 +118,7 @@ def test_what_is_meant_is_taken(helm, service, key, text, meaning):
     ("key", "text"),
     [
         ("slurm", "{backend: PySlurm}"),
+        ("slurm.loans", "{user: gresgate, timeLimit: 12h, idleSeconds: '5', maxGpus: 4}"),
         ("pools.gke", f"{{{GKE}, endpoint: 'http://proxy', anonymous: 'yes'}}"),
         (TENANT, "{user: a, timeLimit: '59:01', maxTimeLimit: 1h}"),
         (TENANT, "{user: a, timeLimit: 7d, maxTimeLimit: 0}"),
@@ -151,6 +154,9 @@ def test_keys_that_go_together_are_taken(helm, service, key, text):
         ("pools.gke", f"{{{GKE}, endpoint: 'http://proxy', anonymous: 'no'}}", "gke.*must not travel over http://"),
         ("pools.gke", f"{{{GKE}, endpoint: 'HTTP://proxy'}}", "gke.*must not travel over http://"),
         ("mig.profiles", "[1g.5gb+me]", "profiles.*write it like 1g.10gb"),
+        ("slurm.loans", "{maxGpus: 4}", "loans.*user"),
+        ("slurm.loans", "{user: a, timeLimit: 999999999d}", "loans.timeLimit.*UNLIMITED"),
+        ("wholeGpuNamespaces", "ml, hpc", "wholeGpuNamespaces names a Slurm tenant.*wholeGpus: Agent"),
         ("mig", "", "mig"),
         ("observeOnly", "", "observeOnly"),
         ("installation", "Prod", "installation.*lower-case"),
@@ -223,6 +229,7 @@ def test_the_lives_of_certificates_have_the_same_bounds(helm, service, key, boun
 def test_the_other_templates_read_a_spelling_as_the_service_does(helm):
     def objects(profiles, observing, all_pods, exempt, count):
         changes = {"mig.profiles": profiles, f"{TENANT}.allPods": all_pods, "slurm.exemptNamespaces": exempt}
+        changes["wholeGpuNamespaces"] = exempt
         objects = helm(
             json.dumps(site_with(changes | {"observeOnly": observing, "replicas": count, "scheduler.qps": count}))
         )
@@ -233,8 +240,9 @@ def test_the_other_templates_read_a_spelling_as_the_service_does(helm):
     clean = objects(["1g.24gb-me", "1g.24gb.me.all"], False, True, ["a", "b"], 3)
     assert objects("1g.24gb-me, 1g.24gb.me.all", "Off", "Y", "a,b", "3") == clean
     scheduler = yaml.safe_load(clean["ConfigMap", "gresgate"]["data"]["scheduler.yaml"])
-    ignored = scheduler["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"]
-    assert ignored == [names.MIG_PREFIX + profile for profile in ("1g.24gb-me", "1g.24gb.me.all")]
+    ignored = {p["schedulerName"]: p["pluginConfig"][0]["args"]["ignoredResources"] for p in scheduler["profiles"]}
+    slices = [names.MIG_PREFIX + profile for profile in ("1g.24gb-me", "1g.24gb.me.all")]
+    assert ignored == {names.SCHEDULER: slices, names.WHOLE_GPU_SCHEDULER: [*slices, names.NVIDIA_GPU]}
 
 
 @pytest.mark.parametrize(

@@ -5,21 +5,32 @@ from base64 import b64decode
 
 import httpx
 import jsonpatch
+import msgspec
 import pytest
 from fastapi import FastAPI
 
 from gresgate.config import Settings
 from gresgate.core import names
+from gresgate.core.objects.demand import demand_of
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.pod import Pod
 from gresgate.lab.user import container
+from gresgate.webhook.needs import Needs, needs_of
 from gresgate.webhook.routes import webhook_routes
 from tests.support.records import manifest
 
 SLURM = {
     "url": "http://slurm",
     "tokenFile": "token",
-    "tenants": {"hpc": {"user": "alice"}, "static": {"user": "bob", "mig": "Static"}},
+    "tenants": {
+        "hpc": {"user": "alice"},
+        "static": {"user": "bob", "mig": "Static"},
+        "shared": {"user": "carol", "wholeGpus": "Agent"},
+        "shared-static": {"user": "dave", "wholeGpus": "Agent", "mig": "Static"},
+    },
 }
 SMALL = {"1g.10gb": 1}
+AMD = {"amd.com/gpu": 1}
 
 
 async def review(pod, namespace="mig", **settings):
@@ -102,6 +113,60 @@ async def test_a_preset_node_narrows_every_term_of_the_affinity():
 async def test_a_pod_that_cannot_work_is_refused_with_what_to_write_instead(pod, fix):
     response = await review(pod)
     assert (response["allowed"], fix in response["status"]["message"]) == (False, True)
+
+
+@pytest.mark.parametrize(("namespace", "has_job"), [("shared", True), ("outside", False)])
+async def test_whole_gpus_from_the_agent_come_by_a_claim_and_are_still_asked_for(namespace, has_job):
+    sidecar = container({"gpu": 1}, "sidecar") | {"restartPolicy": "Always"}
+    pod = manifest({"gpu": 2}, initContainers=[sidecar, container({"gpu": 1}, "warm-up"), container({"cpu": 1}, "cpu")])
+    once = await admitted(pod, namespace, wholeGpuNamespaces=["outside"])
+    for stored in (once, await admitted(once, namespace, wholeGpuNamespaces=["outside"])):
+        spec, record = stored["spec"], Pod.of(msgspec.convert(stored, PodManifest))
+        assert (spec["schedulerName"], len(spec["resourceClaims"])) == (names.WHOLE_GPU_SCHEDULER, 1)
+        assert (record.gated, record.needs_whole_gpus, record.needs_job) == (True, True, has_job)
+        assert record.demand == demand_of(msgspec.convert(pod, PodManifest).spec)
+        users = {c["name"]: c["resources"].get("claims") for c in spec["containers"] + spec["initContainers"]}
+        assert users == {
+            "cpu": None,
+            **{name: [{"name": names.CLAIM_REFERENCE, "request": name}] for name in ("main", "sidecar", "warm-up")},
+        }
+
+
+@pytest.mark.parametrize(
+    ("limits", "namespace", "has_claim"),
+    [({"gpu": 1}, "hpc", False), (AMD, "shared", False), (SMALL, "shared-static", False), (SMALL, "shared", True)],
+)
+async def test_every_other_pod_keeps_the_profile_that_counts_whole_gpus(limits, namespace, has_claim):
+    spec = (await admitted(manifest(limits, schedulerName=names.WHOLE_GPU_SCHEDULER), namespace))["spec"]
+    assert (spec["schedulerName"], "resourceClaims" in spec) == (names.SCHEDULER, has_claim)
+
+
+async def test_a_pod_cannot_give_itself_the_profile_that_ignores_whole_gpus_or_a_grant():
+    forged = {"annotations": {names.GRANT: '{"gpus": [0]}', names.AWAITS_LOAN: "n1"}}
+    pod = await admitted(manifest({"gpu": 1}, metadata=forged, schedulerName=names.WHOLE_GPU_SCHEDULER))
+    assert (pod["spec"]["schedulerName"], pod["metadata"]["annotations"]) == ("default-scheduler", {})
+
+
+async def test_a_gang_whose_gpus_come_from_the_agent_asks_for_no_pool():
+    pod = msgspec.convert(manifest({"gpu": 8}, metadata={"labels": {names.POD_GROUP: "gang"}}), PodManifest)
+    settings = Settings(installation="test", wholeGpuNamespaces=["outside"])
+    assert needs_of(pod, "outside", "", settings, pools=None) == Needs(whole_gpus_in=("main",))
+
+
+@pytest.mark.parametrize(
+    ("pod", "namespace", "saying"),
+    [
+        (manifest(SMALL | {"gpu": 1}), "shared", "only one of the two"),
+        (manifest(SMALL | {"gpu": 1}), "shared-static", "only one of the two"),
+        (manifest(AMD | {"gpu": 1}), "shared", "nvidia.com/gpu and amd.com/gpu"),
+        (manifest({"gpu": 10**9}), "shared", "1000000000 GPUs, and no node holds more than 128"),
+        (manifest({}, containers=[container({"gpu": 1}, f"c{n}") for n in range(33)]), "shared", "33 containers"),
+        (manifest({"gpu": 1}, schedulerName="volcano"), "outside", "'volcano' would bind"),
+    ],
+)
+async def test_whole_gpus_that_the_agent_cannot_hand_out_are_refused(pod, namespace, saying):
+    response = await review(pod, namespace, wholeGpuNamespaces=["outside"])
+    assert (response["allowed"], saying in response["status"]["message"]) == (False, True)
 
 
 async def test_slurm_annotations_that_have_no_effect_get_a_warning():

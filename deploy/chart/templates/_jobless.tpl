@@ -2,7 +2,7 @@
 
 {{- define "gresgate.jobless.namespaces" -}}
 {{- $exempt := hasKey .Values.slurm "exemptNamespaces" | ternary .Values.slurm.exemptNamespaces "kube-system" }}
-{{- $exempt = regexFindAll "[a-z0-9-]+" (toJson $exempt) -1 }}
+{{- $exempt = include "gresgate.namespaces" $exempt | fromJsonArray }}
 {{- if $exempt -}}
 {matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson $exempt }}}]}
 {{- else -}}
@@ -21,10 +21,10 @@
 - name: asks-for-a-gpu
   expression: >-
     {{- include "gresgate.jobless.asks" "^(nvidia[.]com/(gpu$|gpu[.]shared$|mig-)|amd[.]com/gpu$)" | nindent 4 }}
-# Only the webhook can give a pod our scheduler, which keeps a carved slice off Slurm's nodes by itself.
+# Only the webhook can give a pod our scheduler, which by itself keeps the agent's devices off Slurm's nodes.
 - name: has-no-job
   expression: >-
-    object.spec.?schedulerName.orValue('') != 'gresgate'
+    !({{ include "gresgate.schedules" "object" }})
     || !('gresgate.io/needs-job' in object.metadata.?annotations.orValue({})
       || object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == 'gresgate-mig'))
 - name: not-a-mirror-pod

@@ -5,6 +5,11 @@
 {{- if regexMatch "^(?i:true|yes|on|1|t|y)$" (toString .) }}true{{ end }}
 {{- end }}
 
+{{/* Gives a list of namespaces in JSON. */}}
+{{- define "gresgate.namespaces" -}}
+{{- regexFindAll "[a-z0-9-]+" (toJson (. | default list)) -1 | default list | toJson }}
+{{- end }}
+
 {{/* Gives the seconds of a time limit, or 0 if there is none. */}}
 {{- define "gresgate.seconds" -}}
 {{- $text := toString . | lower | trim }}

@@ -1,5 +1,6 @@
 {{- if .Values.agent.enabled }}
 {{- $registry := printf "%s/plugins_registry" .Values.agent.kubeletDir }}
+{{- /* Slurm's Epilog on the host waits for the fence files in /run/gresgate, so that must be the host's own folder. */}}
 {{- $writable := list $registry "/run/cdi" "/run/gresgate" }}
 {{- $folders := concat $writable (list "/etc/cdi" (dir .Values.agent.containerdConfig) (printf "%s/pod-resources" .Values.agent.kubeletDir)) }}
 apiVersion: apps/v1

@@ -1,7 +1,10 @@
-{{- /* The rules of the service's configuration that compare numbers, which values.schema.json cannot do. */}}
+{{- /* The rules of the service's configuration that compare values, which values.schema.json cannot do. */}}
 
 {{- $unlimited := 4294967295 }}
 {{- range $namespace, $tenant := .Values.slurm.tenants }}
+  {{- if has $namespace (include "gresgate.namespaces" $.Values.wholeGpuNamespaces | fromJsonArray) }}
+    {{- fail (printf "wholeGpuNamespaces names a Slurm tenant, %s; remove it there, and give the tenant wholeGpus: Agent" $namespace) }}
+  {{- end }}
   {{- $minutes := dict }}
   {{- range $key := list "timeLimit" "maxTimeLimit" }}
     {{- $seconds := include "gresgate.seconds" (get $tenant $key) | int64 }}
@@ -13,6 +16,10 @@
   {{- if and (not (kindIs "invalid" $tenant.timeLimit)) (gt $minutes.timeLimit $minutes.maxTimeLimit) }}
     {{- fail (printf "slurm.tenants.%s: timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other" $namespace) }}
   {{- end }}
+{{- end }}
+
+{{- if ge (include "gresgate.seconds" (.Values.slurm.loans).timeLimit | int64) (mul (sub $unlimited 1) 60) }}
+  {{- fail "slurm.loans.timeLimit is more than Slurm can count; write UNLIMITED" }}
 {{- end }}
 
 {{- $lives := dict "overlapSeconds" 600.0 "certificateSeconds" 7776000.0 "authoritySeconds" 315360000.0 }}

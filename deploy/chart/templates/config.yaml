@@ -33,6 +33,9 @@ data:
       host: "::"
     mig: {{ toJson .Values.mig }}
     pools: {{ toJson .Values.pools }}
+    {{- with .Values.wholeGpuNamespaces }}
+    wholeGpuNamespaces: {{ toJson . }}
+    {{- end }}
     {{- with .Values.slurm }}
     slurm: {{ toJson . }}
     {{- end }}
@@ -47,14 +50,20 @@ data:
       resourceNamespace: {{ .Release.Namespace | quote }}
       resourceName: gresgate-scheduler
     profiles:
-      - schedulerName: gresgate
+      {{- /* No node lists what the agent hands out. Only the webhook can give a pod the second profile. */}}
+      {{- range $scheduler, $alsoIgnored := dict "gresgate" list "gresgate-whole-gpus" (list "nvidia.com/gpu") }}
+      - schedulerName: {{ $scheduler }}
         pluginConfig:
           - name: NodeResourcesFit
             args:
               ignoredResources:
-                {{- range regexFindAll "[0-9]+g[a-z0-9.-]+" (toJson .Values.mig.profiles) -1 }}
+                {{- range regexFindAll "[0-9]+g[a-z0-9.-]+" (toJson $.Values.mig.profiles) -1 }}
                 - {{ printf "nvidia.com/mig-%s" . | quote }}
                 {{- end }}
+                {{- range $alsoIgnored }}
+                - {{ quote . }}
+                {{- end }}
+      {{- end }}
     extenders:
       - urlPrefix: http://127.0.0.1:8888
         filterVerb: filter

@@ -23,7 +23,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
   matchConditions:
     - name: names-our-scheduler
-      expression: object.spec.?schedulerName.orValue('') == 'gresgate'
+      expression: {{ include "gresgate.schedules" "object" }}
   validations:
     - expression: "false"
       message: the scheduler gresgate serves only namespaces with the label gresgate.io/managed=true
@@ -41,7 +41,7 @@ spec:
   matchConditions:
     - name: names-our-scheduler-and-skips-the-webhook
       expression: >-
-        object.spec.?schedulerName.orValue('') == 'gresgate'
+        {{ include "gresgate.schedules" "object" }}
         && (request.namespace == {{ quote .Release.Namespace }}
           || 'kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))
   validations:
@@ -58,7 +58,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/resize], operations: [UPDATE]}
   matchConditions:
     - name: ours
-      expression: oldObject.spec.?schedulerName.orValue('') == 'gresgate'
+      expression: {{ include "gresgate.schedules" "oldObject" }}
     - name: not-by-gresgate
       expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gresgate'
     - name: changes-what-is-guarded

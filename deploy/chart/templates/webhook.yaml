@@ -27,6 +27,7 @@ webhooks:
     {{- $tenants = append $tenants $namespace }}
     {{- if include "gresgate.on" $tenant.allPods }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
     {{- end }}
+    {{- $everyGpuPod := concat $tenants (include "gresgate.namespaces" .Values.wholeGpuNamespaces | fromJsonArray) }}
     matchConditions:
       - name: not-a-mirror-pod
         expression: "!('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))"
@@ -36,13 +37,13 @@ webhooks:
           || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
             [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked, asked.exists(name,
               name.startsWith('nvidia.com/mig-') || name == 'google.com/tpu'
-              || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && (request.namespace in {{ toJson $tenants }}
+              || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && (request.namespace in {{ toJson $everyGpuPod }}
                 || object.metadata.?labels.orValue({}).exists(key, key in [
                   'slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group', 'leaderworkerset.sigs.k8s.io/group-key',
                   'batch.kubernetes.io/job-completion-index', 'training.kubeflow.org/replica-index']))))))
           || (request.namespace in {{ toJson $tenants }} && object.metadata.?labels.orValue({}).exists(key,
             key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group']))
-          || object.spec.?schedulerName.orValue('') == 'gresgate'
+          || {{ include "gresgate.schedules" "object" }}
           || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
           || object.spec.?resourceClaims.orValue([]).exists(claim,
             claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))

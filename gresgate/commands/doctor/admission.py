@@ -53,7 +53,7 @@ async def guard(kube: Kube, settings: SlurmSettings, nodes: Sequence[Node]) -> A
     yield await _keeps_pods_off(kube, settings)
     yield await _node_labels(settings, nodes)
     unfinished = await kube.all(paths.PODS, PodManifest, fieldSelector="status.phase!=Succeeded,status.phase!=Failed")
-    pods = (Pod.of(m) if m.spec.scheduler_name == names.SCHEDULER else of_another_scheduler(m) for m in unfinished)
+    pods = (Pod.of(m) if m.spec.scheduler_name in names.SCHEDULERS else of_another_scheduler(m) for m in unfinished)
     for finding in _jobless(filter(is_jobless, pods), {node.name: node for node in nodes}, settings):
         yield finding
 
