@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -59,21 +61,32 @@ class Index(Generic[_R]):
             self._records.setdefault(value, {})[new.key] = new
 
 
+@dataclass
+class _Selection:
+    """The part of a cache that one query selects, and that one watch keeps up to date."""
+
+    query: Mapping[str, str]
+    keys: set[str] = field(default_factory=set)
+    heard_at: float = math.inf  # until it has been listed
+
+
 class Cache(Generic[_R]):
-    """Lists, then watches from the list's version. It resumes a broken watch, and lists again when it cannot."""
+    """Lists, then watches from the list's version. It resumes a broken watch, and lists again when it cannot.
+
+    A field selector has no OR, so a cache can hold the union of several queries. No object may ever match two of them.
+    """
 
     def __init__(
-        self, kube: Kube, path: str, manifest: type[Any], slim: Callable[[Any], _R], query: Mapping[str, str] = {}
+        self, kube: Kube, path: str, manifest: type[Any], slim: Callable[[Any], _R], *queries: Mapping[str, str]
     ) -> None:
         self._kube = kube
         self.path = path
         self._decoder = msgspec.json.Decoder(manifest)
         self._slim = slim
-        self._query = query
+        self._selections = [_Selection(query) for query in queries or ({},)]
         self._records: dict[str, _R] = {}
         self._indexes: list[Index[_R]] = []
         self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
-        self._heard_at = 0.0
         self.synced = asyncio.Event()
 
     @staticmethod
@@ -86,7 +99,8 @@ class Cache(Generic[_R]):
 
     @property
     def is_silent(self) -> bool:
-        return self.synced.is_set() and asyncio.get_running_loop().time() - self._heard_at > _SILENT_SECONDS
+        heard_at = min(selection.heard_at for selection in self._selections)
+        return self.synced.is_set() and asyncio.get_running_loop().time() - heard_at > _SILENT_SECONDS
 
     def get(self, key: str) -> _R | None:
         return self._records.get(key)
@@ -144,18 +158,28 @@ class Cache(Generic[_R]):
                 await asyncio.wait_for(seen.wait(), _CATCH_UP_SECONDS)
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for selection in self._selections:
+                tasks.create_task(self._follow(selection))
+
+    async def fill(self) -> None:
+        """Lists once."""
+        for selection in self._selections:
+            await self._list(selection)
+
+    async def _follow(self, selection: _Selection) -> None:
         version, clock = None, asyncio.get_running_loop().time
         # Counted apart, since the watch expires just when an outage is over, and that list should not wait long.
         failures, expiries = Backoff(self.path), Backoff(self.path)
         while True:
             try:
-                version = version or await self.fill()
+                version = version or await self._list(selection)
                 began = clock()
-                async for event in self._kube.watch(self.path, self._query, version):
-                    version, self._heard_at = self._apply(event), clock()
+                async for event in self._kube.watch(self.path, selection.query, version):
+                    version, selection.heard_at = self._apply(event, selection), clock()
                 if clock() - began < _SHORTEST_WATCH_SECONDS:
                     raise KubeError("the watch ended at once")
-                self._heard_at = clock()
+                selection.heard_at = clock()
             except Expired:
                 version = None
                 await expiries.pause()
@@ -163,27 +187,32 @@ class Cache(Generic[_R]):
                 log.warning("watching %s: %s", self.path, error)
                 await failures.pause(at_least=error.retry_after if isinstance(error, Throttled) else 0)
 
-    async def fill(self) -> str:
+    async def _list(self, selection: _Selection) -> str:
         """Lists once, and returns the version from which to watch."""
-        unseen = set(self._records)
-        async for page in _reading_ahead(self._kube.pages(self.path, self._query)):
+        unseen = set(selection.keys)
+        async for page in _reading_ahead(self._kube.pages(self.path, selection.query)):
             async for record in in_turns(filter(None, map(self._decode, page.items or ()))):
                 unseen.discard(record.key)
+                selection.keys.add(record.key)
                 if record != self.get(record.key):  # versions go back when etcd is restored
                     self._set(record, record)
+        selection.keys -= unseen
         for key in unseen:
             self._set(self._records[key], None)
-        self._heard_at = asyncio.get_running_loop().time()
-        self.synced.set()
+        selection.heard_at = asyncio.get_running_loop().time()
+        if all(listed.heard_at < math.inf for listed in self._selections):
+            self.synced.set()
         return page.metadata.resource_version
 
-    def _apply(self, event: Event) -> str:
+    def _apply(self, event: Event, selection: _Selection) -> str:
         record = None if event.type == "BOOKMARK" else self._decode(event.object)
         if record is None:
             return msgspec.json.decode(event.object, type=Resource).metadata.resource_version
         if event.type == "DELETED":
+            selection.keys.discard(record.key)
             self._set(record, None)
         else:
+            selection.keys.add(record.key)
             self._advance(record)
         return str(record.version)
 

@@ -57,6 +57,41 @@ def test_an_expired_watch_lists_again_and_reports_only_what_it_missed():
     assert (seen[3:], watched_from) == ([("changed", 5), ("gone", None)], [3, 8])
 
 
+class Scripts:
+    """Plays one script for each query."""
+
+    def __init__(self, **scripts):
+        self.scripts = scripts
+        self.cache = Cache(self, "/things", Resource, lambda thing: thing, *({"part": part} for part in scripts))
+
+    def pages(self, path, query):
+        return self.scripts[query["part"]].pages()
+
+    def watch(self, path, query, version):
+        return self.scripts[query["part"]].watch(path, query, version)
+
+    async def play(self):
+        running = asyncio.create_task(self.cache.run())
+        for script in self.scripts.values():
+            await script.over.wait()
+        running.cancel()
+        return sorted(thing.key for thing in self.cache)
+
+
+def test_a_query_that_is_listed_again_drops_only_its_own_records():
+    steady = Script((1, [raw("listed", 1)]), Event("ADDED", raw("watched", 5)))
+    expiring = Script((2, [raw("gone", 2)]), Event("ADDED", raw("also-gone", 3)), Expired(), (8, [raw("new", 7)]))
+    assert run_in_virtual_time(Scripts(steady=steady, expiring=expiring).play()) == ["listed", "new", "watched"]
+    assert (steady.watched_from, expiring.watched_from) == ([1], [2, 8])
+
+
+def test_a_cache_is_synced_only_once_every_query_is_listed():
+    server = Scripts(first=Script((1, [raw("a", 1)])), second=Paged(1, KubeError()))
+    with pytest.raises(KubeError):
+        run_in_virtual_time(server.cache.fill())
+    assert (len(list(server.cache)), server.cache.synced.is_set()) == (1, False)
+
+
 class Failing:
     """Each watch lasts so many seconds, and then ends with an error or without one."""
 
@@ -131,7 +166,8 @@ class Paged:
 
 def test_the_next_page_is_asked_for_while_one_is_taken_in():
     server = Paged(3)
-    assert (run_in_virtual_time(server.cache.fill()), len(list(server.cache))) == ("7", 180)
+    run_in_virtual_time(server.cache.fill())
+    assert len(list(server.cache)) == 180
     assert [known // 60 for known in server.asked_at] == [0, 0, 1]
 
 

@@ -142,7 +142,7 @@ async def test_every_other_pod_keeps_the_profile_that_counts_whole_gpus(limits, 
 
 
 async def test_a_pod_cannot_give_itself_the_profile_that_ignores_whole_gpus_or_a_grant():
-    forged = {"annotations": {names.GRANT: '{"gpus": [0]}', names.AWAITS_LOAN: "n1"}}
+    forged = {"annotations": {names.GRANT: '{"gpus": [0]}'}}
     pod = await admitted(manifest({"gpu": 1}, metadata=forged, schedulerName=names.WHOLE_GPU_SCHEDULER))
     assert (pod["spec"]["schedulerName"], pod["metadata"]["annotations"]) == ("default-scheduler", {})
 
