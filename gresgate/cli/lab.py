@@ -34,7 +34,8 @@ class CloudKind(StrEnum):
 
 Folder = Annotated[Path, typer.Option("--dir", envvar="GRESGATE_LAB", help="The lab's folder.")]
 Slurm = Annotated[SlurmKind | None, typer.Option(help="Real daemons need root.", show_default="real where it can run")]
-Part = Annotated[str, typer.Argument(help="gresgate, slurmctld, slurmrestd or slurmdbd")]
+Part = Annotated[str, typer.Argument(help="gresgate, slurmctld, slurmrestd, slurmdbd or agent")]
+AgentsNode = Annotated[str | None, typer.Argument(help="The agent's node.", show_default="all of them")]
 
 
 @contextmanager
@@ -85,6 +86,9 @@ def up(
     cloud: Annotated[CloudKind | None, typer.Option(help="Add a stand-in cloud, and namespace tpu.")] = None,
     accounting: Annotated[bool, typer.Option("--accounting", help="Add slurmdbd on MariaDB, with limits.")] = False,
     site: Annotated[bool, typer.Option("--site", help="Run the image and the chart on a real kubelet.")] = False,
+    shared_nodes: Annotated[
+        int, typer.Option(min=0, max=2000, help="Slurm's nodes whose GPUs serve any use: shared-0...")
+    ] = 0,
 ) -> None:
     """Start a lab in the background, and return when it is ready."""
     with in_lab():
@@ -96,7 +100,7 @@ def up(
         shape = Shape(
             mig_nodes,
             slurm_nodes,
-            int(site) if slurm_mig_nodes is None else slurm_mig_nodes,
+            int(site and not shared_nodes) if slurm_mig_nodes is None else slurm_mig_nodes,
             gpus=gpus,
             gpu_model=gpu_model,
             slurm=_slurm_to_use(slurm),
@@ -104,6 +108,7 @@ def up(
             cloud=cloud is not None,
             accounting=accounting,
             site=site,
+            shared_nodes=shared_nodes,
         )
         lab = startup.up(folder, shape, lambda step: typer.echo(step, err=True))
         typer.echo(f"The lab is up. To use it:\n  . {shlex.quote(str(lab.plan.home / 'env'))}")
@@ -164,19 +169,22 @@ def repair(node: str, folder: Folder) -> None:
 
 
 @app.command()
-def stop(part: Part, folder: Folder) -> None:
+def stop(part: Part, folder: Folder, node: AgentsNode = None) -> None:
     """Kill a part of the lab."""
     with _opened(folder) as lab:
-        lab.stop(part)
+        lab.stop(part, node)
 
 
 @app.command()
 def start(
-    part: Part, folder: Folder, wipe: Annotated[bool, typer.Option("--wipe", help="Lose slurmctld's state.")] = False
+    part: Part,
+    folder: Folder,
+    wipe: Annotated[bool, typer.Option("--wipe", help="Lose slurmctld's state.")] = False,
+    node: AgentsNode = None,
 ) -> None:
     """Start a part that was stopped."""
     with _opened(folder) as lab:
-        lab.start(part, wipe)
+        lab.start(part, wipe, node)
 
 
 @app.command()
@@ -186,6 +194,15 @@ def gpus(node: str, folder: Folder, output: Output = Format.TEXT) -> None:
         slices = lab.gpus(node)
     rows = [f"{s['gpu']:<5}{s['profile']:<14}{s['start']:<7}{s['size']}" for s in slices]
     emit(output, slices, "\n".join(["GPU  PROFILE       START  SIZE", *rows]))
+
+
+@app.command()
+def devices(node: str, folder: Folder, output: Output = Format.TEXT) -> None:
+    """Show, by Slurm's index, which of a node's GPUs have MIG on, and whose containers have them."""
+    with _opened(folder) as lab:
+        held = lab.devices(node)
+    rows = [f"{gpu['index']:<5}{'on' if gpu['mig'] else 'off':<5}{', '.join(gpu['pods']) or '-'}" for gpu in held]
+    emit(output, held, "\n".join(["GPU  MIG  PODS", *rows]))
 
 
 @app.command()

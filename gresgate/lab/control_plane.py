@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gresgate.certs.issuing import new_authority, new_leaf, pem
 from gresgate.lab.api import Api, write_private
-from gresgate.lab.plan import API_SERVICE_ADDRESS, REAL_NODE, SERVICE_RANGE, Plan
+from gresgate.lab.plan import API_SERVICE_ADDRESS, SERVICE_RANGE, Plan
 from gresgate.lab.processes import Processes
 from gresgate.lab.tools import tool
 
@@ -25,7 +25,6 @@ _USERS = {
     "admin": "admin,system:masters",
     "system:kube-controller-manager": "controllers,lab",
     "system:kube-scheduler": "scheduler,lab",
-    f"system:node:{REAL_NODE}": "kubelet,system:nodes",
 }
 
 
@@ -110,8 +109,9 @@ def _write_credentials(plan: Plan) -> None:
     write_private(folder / "tls.crt", pem(serving.certificate))
     write_private(folder / "tls.key", serving.key_pem)
     write_private(folder / "accounts.key", new_authority(now).key_pem)
-    tokens = {user: secrets.token_hex(16) for user in _USERS}
-    write_private(folder / "tokens.csv", "".join(f"{tokens[user]},{user},{rest}\n" for user, rest in _USERS.items()))
+    users = _USERS | {f"system:node:{plan.shape.real_node}": "kubelet,system:nodes"}
+    tokens = {user: secrets.token_hex(16) for user in users}
+    write_private(folder / "tokens.csv", "".join(f"{tokens[user]},{user},{rest}\n" for user, rest in users.items()))
     cluster = {
         "server": f"https://127.0.0.1:{plan.ports['apiserver']}",
         "certificate-authority-data": b64encode(pem(authority.certificate)).decode(),

@@ -16,7 +16,18 @@ from gresgate.kube.client import Json
 from gresgate.lab.api import Api
 from gresgate.lab.cloud.nodes import TPUS
 from gresgate.lab.cloud.state import CLUSTER, ZONE
-from gresgate.lab.plan import KILL_WAIT_SECONDS, NAMESPACE, POOL_LABEL, SLURM_USER, TENANT_USER, Plan, Shape
+from gresgate.lab.plan import (
+    IDLE_SECONDS,
+    KILL_WAIT_SECONDS,
+    LOAN_USER,
+    NAMESPACE,
+    POOL_LABEL,
+    SHARED_USER,
+    SLURM_USER,
+    TENANT_USER,
+    Plan,
+    Shape,
+)
 from gresgate.lab.processes import Processes, output_of
 from gresgate.lab.source import CHART as CHART
 from gresgate.lab.tools import KUBERNETES, tool
@@ -42,7 +53,11 @@ def render(*values: Path) -> list[Json]:
 
 
 def install(plan: Plan, api: Api) -> None:
-    files = {"lab-values.json": _values(plan), "extra-values.json": plan.shape.values}
+    files = {
+        "lab-values.json": _values(plan),
+        "sharing-values.json": sharing_values(plan.shape),
+        "extra-values.json": plan.shape.values,
+    }
     for name, values in files.items():
         (plan.home / name).write_text(json.dumps(values))
     objects = render(*(plan.home / name for name in files))
@@ -61,6 +76,9 @@ def create_namespaces(shape: Shape, api: Api) -> None:
 
 def create_pools(shape: Shape, api: Api) -> None:
     api.create(paths.GPU_POOLS, gpu_pool("mig", nodeSelector={"matchLabels": {POOL_LABEL: "dynamic"}}, mig="Dynamic"))
+    if shape.shared_nodes:
+        selector = {"matchLabels": {POOL_LABEL: "shared"}}
+        api.create(paths.GPU_POOLS, gpu_pool("shared", nodeSelector=selector, mig="OnDemand"))
     if shape.cloud:
         machines = [{"accelerator": accelerator, "spot": "Allowed"} for accelerator in TPUS.values()]
         provision = {"provider": "GKE", "namespaces": ["tpu"], "machines": machines, "maxNodes": 64}
@@ -86,6 +104,13 @@ def start_replica(plan: Plan, processes: Processes, api: Api, number: int) -> No
     config = plan.home / f"scheduler-{number}.yaml"
     config.write_text(yaml.safe_dump(scheduler))
     processes.launch(f"scheduler-{number}", [tool("kube-scheduler"), f"--config={config}", "--secure-port=0"])
+
+
+def sharing_values(shape: Shape) -> Json:
+    """Returns the chart's values that shared nodes need."""
+    tenant = {"user": SHARED_USER, "wholeGpus": "Agent"}
+    slurm = {"tenants": {"shared": tenant}, "loans": {"user": LOAN_USER, "idleSeconds": IDLE_SECONDS}}
+    return {"slurm": slurm} if shape.shared_nodes else {}
 
 
 def _values(plan: Plan) -> Json:

@@ -1,9 +1,9 @@
 """A lab that is up, and what can be done to it."""
 
 import shutil
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,13 +15,14 @@ from gresgate.lab.api import Api, pod_path
 from gresgate.lab.errors import LabError
 from gresgate.lab.plan import NAMESPACE, Plan
 from gresgate.lab.ports import is_listening
-from gresgate.lab.processes import Processes
+from gresgate.lab.processes import Processes, wait_for
 from gresgate.lab.replicas import PodReplicas, ProcessReplicas
 from gresgate.lab.site.node import power_off
+from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.slurm.real import RealSlurm, end_job_processes
 from gresgate.lab.tools import tool
 
-PARTS = ("gresgate", "slurmctld", "slurmrestd", "slurmdbd")
+PARTS = ("gresgate", "slurmctld", "slurmrestd", "slurmdbd", "agent")
 
 
 class Lab:
@@ -55,18 +56,24 @@ class Lab:
             shutil.rmtree(folder, ignore_errors=True)
         (self.plan.home / "lab.json").unlink(missing_ok=True)
 
-    def stop(self, part: str) -> None:
-        if self._part(part) == "gresgate":
+    def stop(self, part: str, node: str | None = None) -> None:
+        if self._part(part, node) == "agent":
+            for name in self._played_agents(node):
+                self.order(name, "stop_agent")
+        elif part == "gresgate":
             self._gresgate.stop()
         elif self.plan.shape.slurm == "real":
             self.real_slurm.stop(part)
         else:
             self.order("slurm", "stop", daemon=part)
 
-    def start(self, part: str, wipe: bool = False) -> None:
-        if wipe and self._part(part) != "slurmctld":
+    def start(self, part: str, wipe: bool = False, node: str | None = None) -> None:
+        if self._part(part, node) != "slurmctld" and wipe:
             raise Invalid("only slurmctld has state to wipe")
-        if self._part(part) == "gresgate":
+        if part == "agent":
+            for name in self._played_agents(node):
+                self.order(name, "start_agent")
+        elif part == "gresgate":
             self._gresgate.start()
             self.wait_for_replicas()
         elif self.plan.shape.slurm == "real":
@@ -75,8 +82,31 @@ class Lab:
             self.order("slurm", "start", daemon=part, wipe=wipe)
 
     def reboot(self, node: str) -> None:
-        self.order(self._node(node), "crash")
-        self.order(node, "boot")
+        self.power_off(node)
+        self.power_on(node)
+
+    def power_off(self, node: str, noticed: bool = True) -> None:
+        """Crashes a node. A shared node's slurmd and jobs go first, or an Epilog would outlive its fence."""
+        if self._has_fence(self._node(node)):
+            self._switch_slurmd("power_off", node)
+        self.order(node, "crash", noticed=noticed)
+
+    def power_on(self, node: str) -> None:
+        self.order(self._node(node), "boot")
+        if self._has_fence(node):
+            self._switch_slurmd("power_on", node)
+
+    def prove_fences(self, *nodes: str) -> None:
+        """Runs a job on each node, as the install steps do, and waits until its agent has seen the Epilog run."""
+
+        def is_proven(node: str) -> bool:
+            record = self.api.get(paths.named(paths.GPU_NODES, node))
+            return bool(record["status"].get("epilogRanSince"))
+
+        for node in nodes:
+            Operator(self.plan).run_trivial_job(node)
+        for node in nodes:
+            wait_for(partial(is_proven, node), f"the agent of {node} to see that the Epilog has run", 90)
 
     def fail_pod(self, namespace: str, name: str) -> None:
         pod = self.api.find(pod_path(namespace, name))
@@ -93,7 +123,7 @@ class Lab:
 
     def fail_node(self, node: str) -> None:
         """Makes the node fall silent, and leaves it to Kubernetes to notice."""
-        self.order(self._node(node), "crash", noticed=False)
+        self.power_off(node, noticed=False)
 
     def repair(self, node: str) -> None:
         self.order(self._node(node), "mend_gpus")
@@ -101,6 +131,10 @@ class Lab:
 
     def gpus(self, node: str) -> list[dict[str, Any]]:
         return list(self.order(self._node(node), "slices"))
+
+    def devices(self, node: str) -> list[dict[str, Any]]:
+        """Says, by Slurm's index, which GPUs have MIG on and whose containers have them. It never asks gresgate."""
+        return list(self.order(self._with_agent(node), "devices"))
 
     def cloud_pools(self) -> list[dict[str, Any]]:
         if not self.plan.shape.cloud:
@@ -122,7 +156,7 @@ class Lab:
             self.processes.wait_for("page", lambda: is_listening(port))
         return f"https://127.0.0.1:{port}/debug/#token={self.api.token_for('default', 'visitor')}"
 
-    def order(self, part: str, action: str, **arguments: object) -> Any:
+    def order(self, part: str, action: str, /, **arguments: object) -> Any:
         """Calls a public method of a node's Machine, the cloud or the simulated Slurm."""
         transport = httpx.HTTPTransport(uds=str(self.plan.control_socket), verify=False)
         try:
@@ -160,9 +194,35 @@ class Lab:
             raise Invalid(f"the lab has no node {name!r}; {suggestion(name, known)}")
         return name
 
-    def _part(self, name: str) -> str:
+    def _with_agent(self, node: str) -> str:
+        if any(planned.name == node and not planned.has_agent for planned in self.plan.shape.nodes):
+            raise Invalid(f"{node} has no agent, and its device plugin is only played; try a node of --shared-nodes")
+        return self._node(node)
+
+    def _played_agents(self, node: str | None) -> list[str]:
+        shape = self.plan.shape
+        nodes = [self._with_agent(node)] if node else [planned.name for planned in shape.nodes if planned.has_agent]
+        if shape.site and shape.real_node in nodes:
+            raise Invalid(
+                f"the agent of {shape.real_node} is a pod of the DaemonSet; use kubectl, or name another node"
+            )
+        return nodes
+
+    def _has_fence(self, node: str) -> bool:
+        shape = self.plan.shape
+        return not shape.slurm_external and any(n.name == node and n.gpus == "shared" for n in shape.nodes)
+
+    def _switch_slurmd(self, action: Literal["power_off", "power_on"], node: str) -> None:
+        if self.plan.shape.slurm == "real":
+            getattr(self.real_slurm, action)(node)
+        else:
+            self.order("slurm", action, node=node)
+
+    def _part(self, name: str, node: str | None) -> str:
         if name not in PARTS:
             raise Invalid(f"the lab cannot stop or start {name!r}; {suggestion(name, PARTS)}")
+        if node and name != "agent":
+            raise Invalid(f"only an agent belongs to a node; leave {node} out")
         if name == "slurmdbd" and not self.plan.shape.accounting:
             raise Invalid("this lab has no slurmdbd; start one with --accounting")
         return name

@@ -15,7 +15,8 @@ KILL_WAIT_SECONDS = 5
 SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"
 SHARED_USER, LOAN_USER = "sys", "lp"  # of tenant `shared`, and of the loans
 POOL_LABEL = "lab.gresgate.io/mig"
-REAL_NODE = "hpc-mig-0"  # of a site
+REAL_NODE = "hpc-mig-0"  # of a site that has no shared node
+IDLE_SECONDS = 5  # after which a loan is given back
 SERVICE_RANGE, API_SERVICE_ADDRESS = "10.96.0.0/24", "10.96.0.1"
 STATIC_PROFILE, STATIC_SLICES = "1g.10gb", 2
 
@@ -28,6 +29,10 @@ class PlannedNode(Struct, frozen=True):
     taints: list[dict[str, str]] = []
     resource: str = "nvidia.com/gpu"
     count: int | None = None  # of its devices, if not the lab's usual
+
+    @property
+    def has_agent(self) -> bool:
+        return self.gpus in ("carved", "shared")
 
 
 class Shape(Struct, frozen=True):
@@ -58,7 +63,12 @@ class Shape(Struct, frozen=True):
 
     @property
     def namespaces(self) -> tuple[str, ...]:
-        return ("mig", "hpc", "tpu") if self.cloud else ("mig", "hpc")
+        return ("mig", "hpc", *["tpu"] * self.cloud, *["shared"] * bool(self.shared_nodes))
+
+    @property
+    def real_node(self) -> str:
+        """The node that has the real kubelet, if this is a site."""
+        return "shared-0" if self.shared_nodes else REAL_NODE
 
     @property
     def nodes(self) -> list[PlannedNode]:
@@ -74,6 +84,9 @@ class Shape(Struct, frozen=True):
     @property
     def slurm_members(self) -> list[PlannedNode]:
         return [node for node in self.nodes if node.in_slurm]
+
+    def node(self, name: str) -> PlannedNode:
+        return next(node for node in self.nodes if node.name == name)
 
 
 class Plan(Struct, frozen=True):
@@ -105,7 +118,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def real_node_root(self) -> Path:
-        return self.runtime / "private" / REAL_NODE
+        return self.root_of(self.shape.real_node)
 
     @property
     def workplace(self) -> Path:
@@ -127,9 +140,6 @@ class Plan(Struct, frozen=True):
     def root_of(self, node: str) -> Path:
         """Returns the folder that stands for the node's root directory."""
         return self.runtime / "private" / node
-
-    def fence_folder(self, node: str) -> Path:
-        return self.root_of(node) / "run/gresgate/fence"
 
     def save(self) -> None:
         (self.home / "lab.json").write_bytes(msgspec.json.encode(self))

@@ -12,7 +12,7 @@ from gresgate.cluster.cache import Cache
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.lab.api import Api
-from gresgate.lab.plan import REAL_NODE, Plan, PlannedNode
+from gresgate.lab.plan import Plan, PlannedNode
 from gresgate.lab.played.balancer import Balancer
 from gresgate.lab.played.fleet import PlayedFleet
 from gresgate.lab.played.machine import Machine
@@ -47,7 +47,7 @@ async def play(plan: Plan) -> None:
             )
         running = asyncio.create_task(run_all(*loops))
         for node in plan.shape.nodes:
-            if plan.shape.site and node.name == REAL_NODE:
+            if plan.shape.site and node.name == plan.shape.real_node:
                 parts[node.name] = RealMachine(plan)
             else:
                 await machine_for(node).join(api)

@@ -18,7 +18,7 @@ from gresgate.lab import control_plane, install
 from gresgate.lab.api import ApiError, pods_path, write_private
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
-from gresgate.lab.plan import NAMESPACE, REAL_NODE, Plan, Shape
+from gresgate.lab.plan import NAMESPACE, Plan, Shape
 from gresgate.lab.played.models import MODELS
 from gresgate.lab.ports import allot_ports
 from gresgate.lab.processes import wait_for
@@ -80,7 +80,7 @@ def _build_images(say: Callable[[str], object]) -> list[Path]:
 
 
 def _install_site(lab: Lab, archives: list[Path], say: Callable[[str], object]) -> None:
-    say(f"Booting {REAL_NODE}, with a real kubelet and containerd")
+    say(f"Booting {lab.plan.shape.real_node}, with a real kubelet and containerd")
     if not cgroups.own_cgroups():
         say("Its containers run without their limits, for this machine has no writable cgroup v1")
     node.set_up(lab.plan, lab.processes, lab.api, archives)
@@ -100,8 +100,10 @@ def _check(shape: Shape) -> None:
         raise Invalid(f"no GPU model {shape.gpu_model!r}; {suggestion(shape.gpu_model, MODELS)}")
     if shape.slurm != "real" and (shape.site or shape.accounting):
         raise Invalid(f"{'--site' if shape.site else '--accounting'} needs real Slurm")
-    if shape.site and not shape.slurm_mig_nodes:
-        raise Invalid(f"--site needs --slurm-mig-nodes of at least 1, for its real node is {REAL_NODE}")
+    if shape.site and not (shape.slurm_mig_nodes or shape.shared_nodes):
+        raise Invalid(
+            "--site needs --slurm-mig-nodes or --shared-nodes of at least 1, for one of those is its real node"
+        )
     if shape.site and shape.cloud:
         raise Invalid("--site does not go with --cloud, whose stand-in its pods cannot reach")
     if shape.site and shape.gpus > _MOST_REAL_GPUS:
@@ -164,11 +166,13 @@ def _wait_until_ready(lab: Lab) -> None:
     def agents_have_reported() -> bool:
         records = api.items(paths.GPU_NODES)
         reported = sum("inSlurm" in record["spec"] and "gpus" in record.get("status", {}) for record in records)
-        return reported == sum(planned.gpus == "carved" for planned in shape.nodes)
+        return reported == sum(planned.has_agent for planned in shape.nodes)
 
     lab.processes.wait_for("player", agents_have_reported)
     if shape.slurm != "none":
         lab.processes.wait_for("player", lambda: slurms_nodes_are_labelled(lab), seconds=90 + len(shape.nodes))
+    if not shape.slurm_external:
+        lab.prove_fences(*(planned.name for planned in shape.nodes if planned.gpus == "shared"))
     lease = paths.named(paths.namespaced("coordination.k8s.io/v1", NAMESPACE, "leases"), "gresgate-scheduler")
     lab.processes.wait_for("node" if shape.site else "scheduler-0", lambda: api.find(lease))
     for namespace in ("default", *shape.namespaces):

@@ -32,3 +32,8 @@ def hpc(lab):
 @pytest.fixture
 def slurm(lab):
     return Operator(lab.plan)
+
+
+@pytest.fixture
+def shared(lab):
+    return User(lab.api, "shared")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from gresgate.core import names
 from gresgate.kube import paths
-from gresgate.lab.plan import NAMESPACE, REAL_NODE
+from gresgate.lab.plan import NAMESPACE
 from gresgate.lab.processes import wait_for
 from gresgate.lab.site.node import why_no_real_node
 from gresgate.lab.slurm.operator import Operator
@@ -31,7 +31,7 @@ def running_lab(tmp_path_factory, shape):
         yield lab
     finally:
         lab.down()
-    of_pods = lab.processes.logs.glob(f"{REAL_NODE}/pods/{NAMESPACE}_*/*/*.log")
+    of_pods = lab.processes.logs.glob(f"{shape.real_node}/pods/{NAMESPACE}_*/*/*.log")
     for path in (*of_pods, *(lab.processes.logs / f"{name}.log" for name in (*lab.replicas, "player"))):
         log = path.read_text()
         assert "Traceback" not in log, log[log.index("Traceback") :][:3000]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import msgspec
 
 from gresgate.agent import protocol
 from gresgate.cluster.cache import Cache
@@ -41,6 +42,11 @@ class Kubelet:
         self._slices_of = slices_of
         self._changed: dict[str, asyncio.Event] = {}
         self._killed: set[str] = set()
+        self._in_use: dict[str, tuple[str, dict[str, str]]] = {}
+
+    def in_use(self) -> list[tuple[str, dict[str, str]]]:
+        """Lists the pods whose containers have started and not stopped, each with the devices of each container."""
+        return list(self._in_use.values())
 
     def kill_containers(self, pod_uid: str) -> None:
         if pod_uid in self._changed:
@@ -66,9 +72,7 @@ class Kubelet:
         ending: Stage | None = None
         if pod.phase == "Running" and pod.manifest["spec"].get("restartPolicy") == "Never":
             ending = "lost"  # it ran before the node went down
-        elif pod.phase in ("Pending", "Running") and not await self._admits(pod):
-            ending = "rejected"
-        elif pod.phase in ("Pending", "Running"):
+        elif pod.phase in ("Pending", "Running") and not (ending := await self._rejection(pod)):
             if pod.phase == "Running":
                 await self._report(pod, "waiting")
             ending = await self._run_containers(pod, claims, slices)
@@ -83,12 +87,18 @@ class Kubelet:
             await self._until_changed(pod, math.inf)
         del self._changed[pod.key]
 
-    async def _admits(self, pod: PlayedPod) -> bool:
-        """Checks the pod's node selector and required affinity, whoever has bound it."""
-        if not ((rules := pod.rules).selector or rules.required):
-            return True
-        node = await self._call_api(lambda: self._kube.get(paths.named(paths.NODES, self._node), NodeManifest))
-        return node is not None and rules.select(Node.of(node))
+    async def _rejection(self, pod: PlayedPod) -> Stage | None:
+        """Checks the pod's node selector, required affinity and GPUs, whoever has bound it.
+
+        As a real kubelet, it ignores a request for an extended resource that the node's status does not list at all.
+        """
+        if not ((rules := pod.rules).selector or rules.required or pod.gpus):
+            return None
+        node = await self._call_api(lambda: self._kube.get(paths.named(paths.NODES, self._node), Json))
+        if node is None or not rules.select(Node.of(msgspec.convert(node, NodeManifest))):
+            return "rejected"
+        listed = node["status"]["allocatable"].get(names.NVIDIA_GPU)
+        return "out of GPUs" if listed is not None and int(listed) < pod.gpus else None
 
     async def _run_containers(
         self, pod: PlayedPod, claims: list[protocol.Claim], slices: dict[str, str]
@@ -101,9 +111,13 @@ class Kubelet:
                 log.warning("%s does not start: %s", _path(pod), error)
                 await self._until_changed(pod, _PREPARE_RETRY_SECONDS)
                 continue
-            if ending := await self._until_exited(pod, slices):
-                return ending
-            await self._stop(pod)
+            self._in_use[pod.key] = pod.name, slices
+            try:
+                if ending := await self._until_exited(pod, slices):
+                    return ending
+                await self._stop(pod)
+            finally:
+                del self._in_use[pod.key]
         return None
 
     async def _until_exited(self, pod: PlayedPod, slices: dict[str, str]) -> Stage | None:
@@ -150,7 +164,7 @@ class Kubelet:
                 raise _NotStarted(answer.error)
             for device in answer.devices:
                 if (seen := self._slices_of(device.cdi_device_ids[0])) is None:
-                    raise _NotStarted(f"CDI device {device.cdi_device_ids[0]} names no slice")
+                    raise _NotStarted(f"CDI device {device.cdi_device_ids[0]} names no slice or GPU")
                 slices[device.request_names[0]] = seen
         return slices
 

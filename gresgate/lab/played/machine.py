@@ -5,13 +5,13 @@ import logging
 from collections.abc import Coroutine
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from gresgate.agent.main import run_agent
 from gresgate.agent.plugin import socket_in
 from gresgate.cluster.cache import Cache
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import Place
+from gresgate.core.mig.gpu_node import GpuOrder, Place
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
 from gresgate.kube.errors import Conflict, NotFound
@@ -36,10 +36,11 @@ class Machine:
         self._node = node
         self._kube = kube
         self._pods = pods
-        self._root = plan.runtime / "private" / node.name
+        self._root = plan.root_of(node.name)
         self._host = host.boot(self._root)
         self._count = plan.shape.gpus if node.count is None else node.count
         self._hardware = EmulatedGpus(node.name, MODELS[plan.shape.gpu_model], self._count)
+        self._slurm_counts_by: GpuOrder = "DeviceFile"  # as the lab's gres.conf lists them
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def join(self, api: Api) -> None:
@@ -85,7 +86,7 @@ class Machine:
             await self._kube.patch(paths.named(paths.NODES, self._node.name) + "/status", patch, Json, Patch.STRATEGIC)
 
     async def start_agent(self, metrics_port: int = 0) -> None:
-        if self._node.gpus == "carved":
+        if self._node.has_agent:
             kubeconfig, metrics_at = self._root / "kubeconfig", ("127.0.0.1", metrics_port) if metrics_port else None
             self._begin(
                 "agent", run_agent(self._node.name, kubeconfig, self._hardware, self._host, self._root, metrics_at)
@@ -111,6 +112,38 @@ class Machine:
             for index, gpu in enumerate(self._hardware.gpus)
             for instance in sorted(gpu.instances, key=lambda instance: instance.start)
         ]
+
+    async def devices(self) -> list[Json]:
+        """Says, by Slurm's index, which GPUs have MIG on and whose containers have them."""
+        gpus = list(enumerate(self._hardware.gpus))
+        if self._slurm_counts_by == "DeviceFile":
+            gpus.sort(key=lambda numbered: numbered[1].minor)
+        users = [(name, ",".join(seen.values())) for name, seen in self._kubelet.in_use()]
+        return [
+            {
+                "index": index,
+                "mig": gpu.mode is Mode.ON,
+                "pods": sorted(name for name, seen in users if f"gpu{on_bus}/" in seen),
+            }
+            for index, (on_bus, gpu) in enumerate(gpus)
+        ]
+
+    async def containers(self) -> dict[str, dict[str, str]]:
+        """Names the devices of each container of each pod that runs, with the GPUs numbered as on the bus."""
+        return dict(self._kubelet.in_use())
+
+    async def renumber(self, minors: list[int], slurm_counts_by: GpuOrder = "DeviceFile") -> None:
+        """Gives the GPUs, in the order of the bus, these device files, as a boot may."""
+        self._slurm_counts_by = slurm_counts_by
+        self._hardware.set_minors(minors)
+
+    async def replace_gpus(self, count: int, model: str = "") -> None:
+        """Puts other GPUs into a node that is off."""
+        self._hardware = EmulatedGpus(self._node.name, MODELS[model or self._plan.shape.gpu_model], count)
+
+    async def set_switches(self, how: Literal["works", "in use", "needs reset", "hangs"]) -> None:
+        for gpu in self._hardware.gpus:
+            gpu.switch = how
 
     async def creations(self) -> int:
         return self._hardware.created
@@ -139,6 +172,9 @@ class Machine:
             for instance in gpu.instances
             if injected and instance.devices and injected >= {device.path for device in instance.devices}
         }
+        if injected and not seen:
+            files = {f"gpu{index}/whole": gpu.device.path for index, gpu in enumerate(self._hardware.gpus)}
+            seen = {name: {path} for name, path in files.items() if path in injected}
         return ",".join(sorted(seen)) if injected == set().union(*seen.values()) else None
 
     def _manifest(self) -> Json:

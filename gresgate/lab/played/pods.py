@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from gresgate.core import names
 from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.quantities import amount
 from gresgate.core.objects.selectors import NodeRules
 from gresgate.kube.client import Json
 
 PREFIX = "lab.gresgate.io/"
-Stage = Literal["waiting", "running", "succeeded", "failed", "lost", "rejected"]
+Stage = Literal["waiting", "running", "succeeded", "failed", "lost", "rejected", "out of GPUs"]
 
 
 class PlayedPod(NamedTuple):
@@ -36,6 +38,16 @@ class PlayedPod(NamedTuple):
     @property
     def rules(self) -> NodeRules:
         return msgspec.convert(self.manifest, PodManifest).spec.node_rules
+
+    @property
+    def name(self) -> str:
+        return "{namespace}/{name}".format_map(self.manifest["metadata"])
+
+    @property
+    def gpus(self) -> int:
+        """The most nvidia.com/gpu that one of its containers asks for."""
+        containers = (*self.manifest["spec"].get("initContainers", ()), *self.manifest["spec"]["containers"])
+        return max(int(amount(c.get("resources", {}).get("limits", {}).get(names.NVIDIA_GPU, "0"))) for c in containers)
 
     @property
     def grace(self) -> int | None:
@@ -65,10 +77,13 @@ class PlayedPod(NamedTuple):
             return default
 
     def status(self, stage: Stage, slices: dict[str, str], restarts: int) -> Json:
-        """Returns the status that a kubelet would give it. A container's id names the slices that it sees."""
+        """Returns the status that a kubelet would give it. A container's id names the devices that it sees."""
         if stage == "rejected":
             message = "Pod was rejected: Predicate NodeAffinity failed"
             return {"phase": "Failed", "reason": "NodeAffinity", "message": message}
+        if stage == "out of GPUs":
+            message = f"Pod was rejected: Node didn't have enough resource: {names.NVIDIA_GPU}"
+            return {"phase": "Failed", "reason": f"OutOf{names.NVIDIA_GPU}", "message": message}
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         has_sandbox = stage == "running" and not self.flag("no-sandbox")
         in_init, crashing = self.flag("no-sandbox") or self.flag("stuck-in-init"), self.flag("crash-loop")

@@ -7,26 +7,26 @@ import sys
 from pathlib import Path
 
 from gresgate.lab.nvml.stand_in import NvmlStandIn
-from gresgate.lab.plan import POOL_LABEL, REAL_NODE, Plan
+from gresgate.lab.plan import Plan
 from gresgate.lab.played import host
 from gresgate.lab.site import cgroups
 from gresgate.lab.site.network import NODE_ADDRESS, private_network
 from gresgate.lab.tools import container_runtime
 
-_LABELS = f"{POOL_LABEL}=dynamic,nvidia.com/gpu.present=true"
+_LABELS = {"nvidia.com/gpu.present": "true"}
 _NAMESPACES = ("--mount", "--pid", "--uts", "--ipc", "--cgroup", "--mount-proc")
 
 
 async def boot(plan: Plan) -> int:
-    root = plan.real_node_root
+    root, node = plan.real_node_root, plan.shape.node(plan.shape.real_node)
     _load_driver(plan)
     environment = {
         "PATH": f"{root}/bin:{container_runtime()}/programs:{os.environ['PATH']}",
-        "KUBECONFIG": str(plan.home / f"control-plane/system:node:{REAL_NODE}"),
+        "KUBECONFIG": str(plan.home / f"control-plane/system:node:{node.name}"),
         "HIERARCHIES": " ".join(cgroups.enter(plan)),
-        "NODE_NAME": REAL_NODE,
+        "NODE_NAME": node.name,
         "NODE_ADDRESS": NODE_ADDRESS,
-        "NODE_LABELS": _LABELS,
+        "NODE_LABELS": ",".join(f"{key}={value}" for key, value in (node.labels | _LABELS).items()),
     }
     command = ("setpriv", "--pdeathsig=KILL", "unshare", *_NAMESPACES, "--fork", "--kill-child")
     async with private_network(plan):
@@ -41,6 +41,8 @@ def _load_driver(plan: Plan) -> None:
         NvmlStandIn(root / "nvml").reboot()
     else:
         NvmlStandIn.install(root / "nvml", root / "proc", plan.shape.gpu_model, plan.shape.gpus)
+    if plan.shape.shared_nodes:  # in the order of the bus, for the lab's pool sets no gpuOrder
+        NvmlStandIn(root / "nvml").set_minors(range(plan.shape.gpus))
     host.boot(root)
     (root / "run").mkdir(exist_ok=True)
     (library := root / "libcuda.so.1").touch()

@@ -1,13 +1,15 @@
 """Installs gresgate by the install guide: its values and its commands, as the page prints them."""
 
 import re
+from functools import reduce
 from pathlib import Path
 
 import yaml
 
 from gresgate.kube.client import Json
 from gresgate.lab.errors import LabError
-from gresgate.lab.plan import KILL_WAIT_SECONDS, REAL_NODE, SLURM_USER, TENANT_USER, Plan
+from gresgate.lab.install import sharing_values
+from gresgate.lab.plan import KILL_WAIT_SECONDS, SLURM_USER, TENANT_USER, Plan
 from gresgate.lab.processes import output_of
 from gresgate.lab.site import images
 from gresgate.lab.site.network import NODE_ADDRESS
@@ -23,9 +25,8 @@ def example(page: Path, language: str, holding: str) -> str:
 
 
 def install(plan: Plan) -> None:
-    values = _merged(
-        _merged(yaml.safe_load(example(INSTALL_GUIDE, "yaml", "# values.yaml")), _local(plan)), plan.shape.values
-    )
+    printed = yaml.safe_load(example(INSTALL_GUIDE, "yaml", "# values.yaml"))
+    values = reduce(_merged, (printed, _local(plan), sharing_values(plan.shape), plan.shape.values))
     (plan.workplace / "deploy").mkdir(parents=True)
     (plan.workplace / "deploy/chart").symlink_to(CHART)
     (plan.workplace / "values.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
@@ -48,7 +49,7 @@ def _local(plan: Plan) -> Json:
         "image": images.GRESGATE,
         "scheduler": {"image": images.SCHEDULER},
         "replicas": plan.shape.replicas,
-        "nodeSelector": {"kubernetes.io/hostname": REAL_NODE},  # the other nodes only play their pods
+        "nodeSelector": {"kubernetes.io/hostname": plan.shape.real_node},  # the other nodes only play their pods
         "slurm": {
             "url": f"http://{NODE_ADDRESS}:{plan.ports['slurmrestd']}",
             "user": SLURM_USER,

@@ -1,15 +1,18 @@
 """The node with a real kubelet, containerd and runc, on the stand-in NVML."""
 
 import asyncio
+import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from gresgate.kube import paths
 from gresgate.kube.client import Json
 from gresgate.lab.api import Api
+from gresgate.lab.errors import LabError
 from gresgate.lab.nvml.stand_in import NvmlStandIn
-from gresgate.lab.plan import REAL_NODE, Plan
+from gresgate.lab.plan import Plan
 from gresgate.lab.processes import Processes, output_of
 from gresgate.lab.site import cgroups, images
 from gresgate.lab.site.node_files import RUNTIME_CLASS, write_files
@@ -28,7 +31,9 @@ def set_up(plan: Plan, processes: Processes, api: Api, archives: list[Path]) -> 
     """Sets the node up, and returns when it is Ready, with the images loaded."""
 
     def is_ready() -> bool:
-        conditions = (api.find(paths.named(paths.NODES, REAL_NODE)) or {}).get("status", {}).get("conditions", ())
+        conditions = (
+            (api.find(paths.named(paths.NODES, plan.shape.real_node)) or {}).get("status", {}).get("conditions", ())
+        )
         return any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
 
     write_files(plan, archives, with_cgroups=bool(cgroups.own_cgroups()))
@@ -61,8 +66,7 @@ class RealMachine:
 
     async def kill_containers(self, pod_uid: str) -> None:
         labels = f'labels."io.kubernetes.pod.uid"=={pod_uid},labels."io.cri-containerd.kind"==container'
-        running = set(await self._ctr("tasks", "list", "--quiet"))
-        for container in running.intersection(await self._ctr("containers", "list", "--quiet", labels)):
+        for container in await self._running(labels):
             await self._ctr("tasks", "kill", "--signal=SIGKILL", container)
 
     async def break_gpu(self, gpu: int) -> None:
@@ -85,6 +89,31 @@ class RealMachine:
                 for i in sorted(card.instances, key=lambda instance: instance.start)
             ]
 
-    async def _ctr(self, *words: str) -> list[str]:
+    async def devices(self) -> list[Json]:
+        """Says, by Slurm's index, which GPUs have MIG on and whose containers have them."""
+        users = await self._device_files() if self._processes.find(_PROCESS) else {}
+        modes = {self._gpus.minor(gpu): self._gpus.mode(gpu) for gpu in range(self._plan.shape.gpus)}
+        return [
+            {"index": index, "mig": modes[minor] == "ON"}
+            | {"pods": sorted(pod for pod, files in users.items() if f"/dev/nvidia{minor}" in files)}
+            for index, minor in enumerate(sorted(modes))
+        ]
+
+    async def _device_files(self) -> dict[str, set[str]]:
+        """Returns the device files that containerd gave the running containers of each pod."""
+        files: dict[str, set[str]] = {}
+        for container in await self._running('labels."io.cri-containerd.kind"==container'):
+            with suppress(LabError):  # it has gone
+                info = json.loads(await self._ctr("containers", "info", container))
+                pod = "/".join(info["Labels"][f"io.kubernetes.pod.{key}"] for key in ("namespace", "name"))
+                files.setdefault(pod, set()).update(node["path"] for node in info["Spec"]["linux"].get("devices", ()))
+        return files
+
+    async def _running(self, labels: str) -> set[str]:
+        tasks = (row.split() for row in (await self._ctr("tasks", "list")).splitlines())
+        running = {container for container, *_, status in tasks if status == "RUNNING"}
+        return running.intersection((await self._ctr("containers", "list", "--quiet", labels)).split())
+
+    async def _ctr(self, *words: str) -> str:
         place = (f"--address={self._root}/run/containerd/containerd.sock", "--namespace=k8s.io")
-        return (await asyncio.to_thread(output_of, container_runtime() / "programs/ctr", *place, *words)).split()
+        return await asyncio.to_thread(output_of, container_runtime() / "programs/ctr", *place, *words)

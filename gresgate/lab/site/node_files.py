@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from gresgate.kube.client import Json
-from gresgate.lab.plan import REAL_NODE, Plan
+from gresgate.lab.plan import Plan
 from gresgate.lab.processes import output_of
 from gresgate.lab.site.images import BUSYBOX
 from gresgate.lab.site.network import NODE_ADDRESS, POD_RANGE
@@ -86,7 +86,7 @@ def write_files(plan: Plan, images: list[Path], with_cgroups: bool) -> None:
         (root / name).write_text(text)
     for folder in ("var/lib", "etc.work", "images"):
         (root / folder).mkdir(parents=True)
-    (logs := plan.home / "logs" / REAL_NODE).mkdir(parents=True)
+    (logs := plan.home / "logs" / plan.shape.real_node).mkdir(parents=True)
     (root / "var/log").symlink_to(logs)
     (root / "bin/runc").chmod(0o755)
     (root / "bin/kubelet").symlink_to(tool("kubelet"))
