@@ -11,9 +11,10 @@ from gresgate.agent.absences import Absences
 from gresgate.agent.carving import Carving
 from gresgate.agent.cdi import Specs, device_id
 from gresgate.agent.epilog import EpilogProof
-from gresgate.agent.fences import Fences, has_moved
+from gresgate.agent.fences import Fences
 from gresgate.agent.holdings import Claim, Holdings, claim_of
 from gresgate.agent.host import Host, driver_is_being_upgraded
+from gresgate.agent.numbering import renumbering
 from gresgate.agent.sharing import Terms
 from gresgate.agent.switches import Switches
 from gresgate.agent.toolkit import NoToolkitSpec, ToolkitSpec, toolkit_spec
@@ -69,7 +70,7 @@ class Carver:
             self._absences = Absences()
             return Outcome(report.unsurveyed(boot_id, str(error), self._holdings), {})
         self._cards = carving.cards
-        obstacle = obstacle or self._renumbering(terms)
+        obstacle = obstacle or renumbering(terms, carving.cards, self._host.minors)
         prepared = {}
         for pod_uid, slices in carving.complete_pods().items():
             if toolkit and not obstacle:
@@ -117,14 +118,6 @@ class Carver:
             if why := self._why_mig_must_wait():
                 return f"no GPU is handed out while {why}"
             self._has_node_to_itself = True
-        return ""
-
-    def _renumbering(self, terms: Terms) -> str:
-        if fence := next((f for f in terms.fences if has_moved(f, self._cards.get(f.gpu))), None):
-            return (
-                f"GPU {fence.gpu} left /dev/nvidia{fence.minor} while Slurm job {fence.job} had it, so Slurm may give "
-                "it out twice; drain the node in Slurm, and check gres.conf against the device files"
-            )
         return ""
 
     def _toolkit(self) -> tuple[ToolkitSpec | None, str]:

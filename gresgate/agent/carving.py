@@ -18,6 +18,11 @@ from gresgate.core.mig.gpu_node import Allocation, Fault, Place
 from gresgate.nvml.api import WHOLE_MODES, Card, Hardware, HardwareError, Instance, Mode, SwitchingHardware
 
 
+def _serves_whole(card: Card, holding: Holding | None) -> bool:
+    """Says whether MIG is off. A switch that is only pending bars a new pod, but does no harm to one that runs."""
+    return card.mode in WHOLE_MODES or (card.mode is Mode.NEEDS_RESET and holding is not None and holding.prepared)
+
+
 class Carving:
     def __init__(
         self, hardware: Hardware, holdings: Holdings, specs: Specs, absences: Absences, switches: Switches, terms: Terms
@@ -76,7 +81,7 @@ class Carving:
         if not holding.is_whole:
             return next(filter(holding.is_, card.instances), None)
         whole = Instance(holding.gpu, holding.profile, holding.start, holding.size, card.devices)
-        return whole if card.mode in WHOLE_MODES and card.devices and holding.is_(whole) else None
+        return whole if _serves_whole(card, holding) and card.devices and holding.is_(whole) else None
 
     def is_readable(self, gpu: str) -> bool:
         return gpu in self.cards and self.cards[gpu].mode not in (Mode.UNREADABLE, Mode.LOST)
@@ -186,7 +191,7 @@ class Carving:
     def _why_not_whole(self, allocation: Allocation, holding: Holding | None, card: Card) -> Fault | None:
         if any(other != holding for other in filter(allocation.overlaps, self._holdings)):
             return delay(allocation, f"an earlier pod still has GPU {card.index}, or a slice of it")
-        if card.mode not in WHOLE_MODES:
+        if not _serves_whole(card, holding):
             self._in_wrong_mode[allocation.pod.uid] = card
             return delay(allocation, self._with_cause(f"MIG is on for GPU {card.index}", card))
         if holding and holding.handed not in ((), card.devices):

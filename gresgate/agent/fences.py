@@ -90,6 +90,9 @@ class Fences:
                 if fences.setdefault(fence.key, fence).minor is None:
                     fences[fence.key] = replace(fence, minor=minors.get(fence.gpu))
             self._save(fences.values())
+            for job in {fence.job for fence in asked}:
+                if not (self._folder / str(job)).exists():  # somebody has removed it
+                    self._write(job, [fence for fence in self.up if fence.job == job])
 
     def take_down(self, spec: GpuNodeSpec, holdings: Collection[Holding], cards: Mapping[str, Card]) -> None:
         """Takes down what is over. `cards` must be from a survey that no switch has followed."""
@@ -108,12 +111,14 @@ class Fences:
         """Changes one file at a time, and `up` only after it, so that no fence is listed that is not there."""
         wanted = tuple(fences)
         for job in sorted({fence.job for fence in set(wanted) ^ set(self.up)}):
-            own = [fence for fence in wanted if fence.job == job]
-            if own:
-                write_atomically(self._folder / str(job), msgspec.json.encode(_File(own)))
-            else:
-                (self._folder / str(job)).unlink(missing_ok=True)
-            self.up = (*(fence for fence in self.up if fence.job != job), *own)
+            self._write(job, [fence for fence in wanted if fence.job == job])
+
+    def _write(self, job: int, fences: list[Fence]) -> None:
+        if fences:
+            write_atomically(self._folder / str(job), msgspec.json.encode(_File(fences)))
+        else:
+            (self._folder / str(job)).unlink(missing_ok=True)
+        self.up = (*(fence for fence in self.up if fence.job != job), *fences)
 
     def _stored(self) -> Iterator[Fence]:
         for path in sorted(self._folder.glob("*")):

@@ -43,6 +43,11 @@ class Host:
         return self.fences / "epilog-ran"
 
     @property
+    def minors(self) -> Path:
+        """The agent's note of which device file each GPU had when slurmd started."""
+        return self.root / "run/gresgate/minors.json"
+
+    @property
     def hung_switch(self) -> Path:
         """Names the GPU whose switch hung, for the agent that is started next."""
         return self.root / "run/gresgate/hung-switch"

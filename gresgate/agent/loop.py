@@ -39,6 +39,11 @@ def _for_a_pass(spec: GpuNodeSpec) -> GpuNodeSpec:
     return replace(spec, reservation=None, epilog_tried_since=0)
 
 
+def _is_troubled(spec: GpuNodeSpec, status: GpuNodeStatus) -> bool:
+    is_held_up = status.problem and (spec.allocations or spec.loans)
+    return bool(is_held_up or not status.surveyed or status.faults or any(piece.problem for piece in status.slices))
+
+
 class Agent:
     def __init__(self, kube: Kube, name: str, carver: Carver) -> None:
         self._kube = kube
@@ -117,9 +122,8 @@ class Agent:
         self._reports.add(None)
         latest = (self._records.get(self._name) or record).spec  # a fence may have gone up during the pass
         self._carver.take_down_fences(latest)
-        troubled = not status.surveyed or status.faults or any(piece.problem for piece in status.slices)
-        troubled = troubled or self._carver.fences.is_any_overdue(latest)
-        return _RETRY_SECONDS if troubled or (status.problem and record.spec.allocations) else _SURVEY_SECONDS
+        is_urgent = _is_troubled(record.spec, status) or self._carver.fences.is_any_overdue(latest)
+        return _RETRY_SECONDS if is_urgent else _SURVEY_SECONDS
 
     def _on_hung(self, last_seen: GpuNode) -> None:
         self.hung = f"NVML has not answered for {_HUNG_SECONDS} s; if a restart of the agent does not help, reboot"

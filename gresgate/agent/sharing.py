@@ -40,7 +40,7 @@ def refusal(allocation: Allocation, card: Card, terms: Terms, prepared: bool) ->
         return Fault(pod, f"GPU {card.index} is Slurm's now, and no job holds it for the pod", fatal=True)
     if others := _jobs_on(card, terms) - {job}:
         return delay(allocation, f"Slurm job {min(others)} still has GPU {card.index}")
-    if job is not None and not fences:
+    if job is not None and not any(fence.lent != allocation.is_whole for fence in fences):
         return delay(allocation, f"GPU {card.index} is not fenced for Slurm job {job}")
     return None
 

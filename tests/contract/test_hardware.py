@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from itertools import product
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from gresgate.core.mig.gpu_node import Place
 from gresgate.lab.nvml.stand_in import CAPS_MAJOR
 from gresgate.lab.played.gpus import EmulatedGpus
 from gresgate.lab.played.models import MODELS
-from gresgate.nvml.api import DriverReplaced, HardwareError, Mode
+from gresgate.nvml.api import Device, DriverReplaced, HardwareError, Mode, SwitchingHardware
 from gresgate.nvml.driver import Nvml
 from tests.support.fake_nvml import fake_nvml
 
@@ -30,6 +31,21 @@ class Emulator:
 
     def fail(self, *calls):
         self.gpus.failing = set(calls)
+
+    def set_activation(self, index, how):
+        self.gpus.gpus[index].switch = how
+
+    def move_on_switch(self, index, minor):
+        self.gpus.gpus[index].moves_to = minor
+
+    def set_minors(self, minors):
+        self.gpus.set_minors(minors)
+
+    def set_switch_seconds(self, seconds):
+        self.gpus.switch_seconds = seconds
+
+    def reboot(self, minors):
+        self.gpus.reload_driver(True, minors)
 
 
 @pytest.fixture(params=["emulator", "nvml"])
@@ -158,6 +174,98 @@ def test_a_busy_gpu_is_not_put_into_mig_mode_and_a_lost_one_spoils_no_other(rig)
         assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode[mode]]
     controls.break_gpu(1)
     assert [card.mode for card in hardware.cards()] == [Mode.ON, Mode.LOST]
+
+
+def modes(hardware):
+    return [card.mode for card in hardware.cards()]
+
+
+@pytest.mark.parametrize(("model", "is_hopper"), [("h100-80gb", True), ("a100-80gb", False)])
+def test_hopper_switches_freely_lists_profiles_with_mig_off_and_loses_its_mode_at_a_reboot(build, model, is_hopper):
+    hardware, controls = build(model)
+    assert isinstance(hardware, SwitchingHardware)
+    with hardware.opened():
+        card = hardware.cards()[0]
+        assert (card.switches_freely, card.dormant_profiles) == (is_hopper, MODELS[model].model.profiles * is_hopper)
+        hardware.enable_mig(card.uuid)
+        controls.reboot([0, 1])
+        assert modes(hardware) == [Mode.OFF if is_hopper else Mode.ON, Mode.OFF]
+
+
+def test_a_gpu_keeps_its_place_on_the_bus_while_a_reboot_or_a_switch_changes_its_device_file(build):
+    def places():
+        by_bus = sorted(hardware.cards(), key=lambda card: card.bus_id)
+        assert len({card.bus_id for card in by_bus} - {""}) == 2
+        assert all(card.devices == (Device(f"/dev/nvidia{card.minor}", 195, card.minor),) for card in by_bus)
+        return [(card.uuid, card.minor) for card in by_bus]
+
+    hardware, controls = build()
+    controls.set_minors([1, 0])
+    with hardware.opened():
+        first, second = (card.uuid for card in hardware.cards())
+        assert places() == [(first, 1), (second, 0)]
+        controls.reboot([0, 1])
+        assert places() == [(first, 0), (second, 1)]
+        controls.move_on_switch(0, 1)
+        hardware.enable_mig(first)
+        assert places() == [(first, 1), (second, 0)]
+        hardware.create(Place(first, "1g.10gb", 0, 1))
+        assert hardware.cards()[0].instances[0].devices[0].path == "/dev/nvidia1"
+
+
+def test_a_lost_gpu_claims_no_place(rig):
+    hardware, controls, _ = rig
+    controls.break_gpu(1)
+    assert [(card.bus_id, card.minor, card.devices) for card in hardware.cards()][1] == ("", None, ())
+
+
+def test_mig_goes_off_only_for_a_gpu_with_no_slice_and_no_process(rig):
+    hardware, controls, gpu = rig
+    hardware.create(place := Place(gpu, "1g.10gb", 0, 1))
+    with pytest.raises(HardwareError, match="has a slice"):
+        hardware.disable_mig(gpu)
+    hardware.destroy(place)
+    controls.set_gpu(0, "ON", busy=True)
+    with pytest.raises(HardwareError, match="runs a process"):
+        hardware.disable_mig(gpu)
+    controls.set_gpu(0, "ON")
+    for _ in ("when it is on", "when it is off already"):
+        hardware.disable_mig(gpu)
+        assert modes(hardware) == [Mode.OFF, Mode.OFF]
+
+
+@pytest.mark.parametrize(("how", "cause"), [("in use", "In use"), ("needs reset", "reset")])
+def test_a_switch_that_fails_keeps_the_mode_and_a_pending_one_can_be_taken_back(rig, how, cause):
+    hardware, controls, on = rig
+    off = hardware.cards()[1].uuid
+    for index in (0, 1):
+        controls.set_activation(index, how)
+    for switch, gpu in ((hardware.disable_mig, on), (hardware.enable_mig, off)):
+        with pytest.raises(HardwareError, match=cause):
+            switch(gpu)
+    assert modes(hardware) == [Mode.ON, Mode.NEEDS_RESET]
+    hardware.disable_mig(off)
+    assert modes(hardware) == [Mode.ON, Mode.OFF]
+
+
+def test_a_slow_switch_returns_only_once_it_is_done(rig):
+    hardware, controls, gpu = rig
+    controls.set_switch_seconds(0.05)
+    began = time.monotonic()
+    hardware.disable_mig(gpu)
+    assert (time.monotonic() - began >= 0.05, modes(hardware)[0]) == (True, Mode.OFF)
+
+
+def test_nvml_takes_back_a_failed_switch_off_and_carves_a_gpu_that_cannot_say_where_it_is(tmp_path):
+    hardware, fake = Nvml(tmp_path), fake_nvml(tmp_path)
+    fake.set_gpu(0, "ON")
+    fake.set_activation(0, "in use")
+    fake.fail("locate")
+    with hardware.opened():
+        with pytest.raises(HardwareError, match="cannot turn MIG off: In use"):
+            hardware.disable_mig("GPU-1")
+        assert not fake.library.fakeOffIsPending(0)
+        assert [(card.mode, card.bus_id) for card in hardware.cards()] == [(Mode.ON, ""), (Mode.OFF, "")]
 
 
 def test_a_driver_that_is_not_loaded_is_an_error(build):
