@@ -19,9 +19,16 @@ JOBLESS_PODS = Gauge(
     ["pod_namespace", "pod_name", "node"],
 )
 FRAGMENTATION = Gauge("gresgate_fragmentation_ratio", "The share of free slots that lie on GPUs in partial use")
-CLOSED_NODES = Gauge("gresgate_closed_nodes", "Carved nodes that can take no pod")
+CLOSED_NODES = Gauge("gresgate_closed_nodes", "Nodes whose GPUs the agent hands out, and that can take no pod")
+WHOLE_GPUS = Gauge("gresgate_whole_gpus", "GPUs that the agents have given whole to pods")
+LOANS = Gauge("gresgate_loans", "GPUs that are borrowed from Slurm, by the loan's state", ["state"])
+LOANS_DUE = Gauge(
+    "gresgate_loan_due_back", "1 for each borrowed GPU that Slurm should have again", ["node", "slurm_job"]
+)
 CLOUD_POOLS = Gauge("gresgate_cloud_pools", "NodePoolClaims, by phase", ["phase"])
-EVICTIONS = Counter("gresgate_evictions", "Pods deleted because their job or their slice was lost", ["reason"])
+EVICTIONS = Counter(
+    "gresgate_evictions", "Pods deleted because their job, their slice or their loan was lost", ["reason"]
+)
 POOL_DELETIONS = Counter("gresgate_pool_deletions", "Cloud pools whose deletion was accepted")
 WITHHELD = Counter("gresgate_withheld_changes", "Changes not made: paused, observing, or held by the brake", ["why"])
 BRAKED_PODS = Gauge("gresgate_braked_pods", "Pods whose deletion waits for an admin to confirm it")

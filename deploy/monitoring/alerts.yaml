@@ -43,7 +43,7 @@ groups:
           runbook: docs/operations.md#gresgatepodhasnojob
       - alert: GresgatePodsAreStuck
         expr: >-
-          max by (reason) (gresgate_oldest_wait_seconds{reason=~"NotSeenYet|NodesUnavailable|ProfileNotListed|ClaimRefused|PoolFailed"}) > 900
+          max by (reason) (gresgate_oldest_wait_seconds{reason=~"NotSeenYet|NodesUnavailable|ProfileNotListed|ClaimRefused|LoanFailed|PoolFailed"}) > 900
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -55,8 +55,16 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations:
-          summary: "A carved node can take no pod"
+          summary: "A node whose GPUs the agent hands out can take no pod"
           runbook: docs/operations.md#gresgatenodescannotcarve
+      - alert: GresgateLoanIsNotReturned
+        expr: >-
+          max by (node, slurm_job) (gresgate_loan_due_back) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GPU that Slurm job {{ $labels.slurm_job }} borrowed on node {{ $labels.node }} cannot go back to Slurm"
+          runbook: docs/operations.md#gresgateloanisnotreturned
       - alert: GresgatePoolIsNotDeleted
         expr: >-
           max(gresgate_cloud_pools{phase="Deleting"}) > 0

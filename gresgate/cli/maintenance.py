@@ -68,10 +68,12 @@ def uninstall(
             await removal.run(end_pods, timeout)
         if not isinstance(removal, LateUninstall):
             _say(f"Nothing is left. Now remove the chart: helm uninstall gresgate -n {namespace}")
-        elif removal.still_carved:
-            nodes = ", ".join(removal.still_carved)
+            return
+        if nodes := ", ".join(removal.still_carved):
             _say(f"Only slices are left, for no agent runs. Reboot {nodes}, or there run: {_DESTROY_SLICES}")
-        else:
+        if nodes := ", ".join(removal.still_fenced):
+            _say(f"Fences are left, for no agent runs, so Slurm will drain {nodes}. Reboot each, and then resume it.")
+        if not (removal.still_carved or removal.still_fenced):
             _say("Nothing is left.")
 
     with_cluster(kubeconfig, context, work, Unfinished)

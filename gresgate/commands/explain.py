@@ -72,13 +72,14 @@ def as_text(explanations: list[Explanation]) -> Text:
     text = Text()
     for explanation in explanations:
         evidence, fine = explanation.evidence, explanation.reason in (Reason.ADMITTED, Reason.RUNNING, Reason.FINISHED)
-        free = ", ".join(f"{count} x {profile}" for profile, count in (evidence.free_slices or {}).items())
         details = {
             "Why": explanation.message,
             "Slurm job": evidence.slurm_job,
             "Slurm user": evidence.slurm_user,
+            "Has": "; ".join(evidence.holds),
             "Queue": evidence.place_in_queue and f"number {evidence.place_in_queue}; smaller pods may pass",
-            "Free": evidence.free_slices is not None and (free.replace(", ", ", or ") or "nothing"),
+            "Free": _spell_free(evidence),
+            "Loans": _spell_loans(evidence),
             "No fit": evidence.why_it_does_not_fit,
             "Pool": evidence.pool_progress,
             "Next": explanation.next,
@@ -91,10 +92,23 @@ def as_text(explanations: list[Explanation]) -> Text:
     return text or Text("No pod waits.")
 
 
+def _spell_free(evidence: Evidence) -> str:
+    if evidence.free_gpus is not None:
+        return f"at most {evidence.free_gpus} whole GPU(s) on one node" if evidence.free_gpus else "nothing"
+    if evidence.free_slices is not None:
+        return ", or ".join(f"{count} x {profile}" for profile, count in evidence.free_slices.items()) or "nothing"
+    return ""
+
+
+def _spell_loans(evidence: Evidence) -> str:
+    bound = f", of at most {evidence.max_borrowed_gpus}" if evidence.max_borrowed_gpus else ""
+    return "" if evidence.borrowed_gpus is None else f"{evidence.borrowed_gpus} GPU(s) borrowed from Slurm{bound}"
+
+
 async def _explain_pod(kube: Kube, manifest: PodManifest) -> Explanation:
     pod, evidence = Pod.of(manifest), Evidence()
     namespace = pod.ref.namespace
-    if pod.ours and pod.awaits_node:
+    if (pod.ours and pod.awaits_node) or (pod.claim and not pod.finished):
         evidence = (await ask(kube, namespace, PROBE, Question(pod.key))).evidence
     verdict = verdict_of(manifest, await _events(kube, namespace, f"uid={pod.key}") if pod.node else ())
     own = replace(evidence, slurm_job=pod.job, node=pod.node, pool=pod.pool)

@@ -1,4 +1,4 @@
-"""Shows pools, nodes, GPUs and the queue, as far as the user's rights reach."""
+"""Shows pools, nodes, GPUs, loans and the queue, as far as the user's rights reach."""
 
 import asyncio
 import time
@@ -14,6 +14,7 @@ from gresgate.cluster.snapshot import Snapshot
 from gresgate.commands.terminal import printable, table
 from gresgate.core.objects.records import Record
 from gresgate.core.report import overview
+from gresgate.core.report.loans import spell_end
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.kube.errors import Denied
@@ -21,6 +22,8 @@ from gresgate.runtime.work import run_all
 
 _SLOT_WIDTH, _PACE_SECONDS = 10, 0.5
 _COLOURS = {1: "green", 2: "cyan", 4: "yellow"}
+_USUAL_SLOTS = 8  # the width at which a GPU without MIG is drawn
+_UNCARVED = {"Loan": "borrowed from Slurm", "Slurm": "left to Slurm", "Free": "free, whole"}
 
 
 class Status(Record, frozen=True, omit_defaults=False):
@@ -29,6 +32,7 @@ class Status(Record, frozen=True, omit_defaults=False):
     nodes: list[overview.NodeRow]
     queue: list[overview.PodRow]
     hidden: list[str]  # what the user may not list
+    loans: list[overview.LoanRow]
 
 
 class StatusReader:
@@ -63,6 +67,7 @@ class StatusReader:
             [overview.node_row(record, snapshot.nodes.get(record.key)) for record in records],
             [overview.pod_row(pod) for pod in sorted(snapshot.waiting, key=attrgetter("rank"))],
             self._hidden,
+            [row for record in records for row in overview.loan_rows(record)],
         )
 
     async def watch(self, show: Callable[[Status], None]) -> None:
@@ -84,11 +89,13 @@ class StatusReader:
 def drawn(status: Status) -> RenderableType:
     pools = ((p.name, p.nodes, p.gpus, p.free_slices, p.problem) for p in status.pools)
     cloud_pools = ((c.name, c.owner, c.phase, c.message) for c in status.cloud_pools)
+    loans = ((n.job, n.node, n.gpu, n.state, n.slices, spell_end(n.end_time or 0), n.note) for n in status.loans)
     queue = ((p.pod, p.asks, _age(time.time() - p.created), p.job, p.reason, p.message) for p in status.queue)
     parts: list[RenderableType | None] = [
         table(("GPUPOOL", "NODES", "GPUS", "FREE SLICES", "PROBLEM"), pools) if status.pools else None,
         table(("CLOUD POOL", "FOR", "PHASE", "PROGRESS"), cloud_pools) if status.cloud_pools else None,
         Text("\n").join(_node(node) for node in status.nodes if node.gpus or node.problem),
+        table(("LOAN", "NODE", "GPU", "STATE", "SLICES", "ENDS", "NOTE"), loans) if status.loans else None,
         table(("WAITING", "ASKS", "AGE", "JOB", "REASON", "WHY"), queue) if status.queue else Text("No pod waits."),
         Text(f"You may not list {', '.join(status.hidden)}.", "dim") if status.hidden else None,
     ]
@@ -97,16 +104,29 @@ def drawn(status: Status) -> RenderableType:
 
 def _node(node: overview.NodeRow) -> Text:
     text = Text.assemble((node.name, "bold"), (f" ({node.pool}) ", "dim"), (printable(node.problem), "red"))
+    text.append(node.lending, "dim" if node.lends else "red")
     for gpu in node.gpus:
-        text.append(f"\n  GPU {gpu.index:<2}")
-        slices, slot = {piece.start: piece for piece in gpu.slices}, 0
-        while slot < gpu.slots:
-            piece = slices.get(slot)
-            size, style = (piece.size, _COLOURS.get(piece.size, "magenta")) if piece else (1, "dim")
-            text.append(f"[{_label(piece, size * _SLOT_WIDTH - 2)}]", style)
-            slot += size
-        text.append(f" {printable(gpu.problem)}".rstrip(), "red")
+        text.append(f"\n  GPU {gpu.index:<2}").append(_slots(gpu) if gpu.use == "Slices" else _whole(gpu))
+        text.append("" if gpu.slurm_index in (None, gpu.index) else f" index {gpu.slurm_index} in Slurm", "dim")
+        text.append(f" {printable(gpu.problem)}".rstrip(), "red").append(f" {printable(gpu.fixed)}".rstrip(), "yellow")
     return text
+
+
+def _slots(gpu: overview.GpuRow) -> Text:
+    text, slices, slot = Text(), {piece.start: piece for piece in gpu.slices}, 0
+    while slot < gpu.slots:
+        piece = slices.get(slot)
+        size, style = (piece.size, _COLOURS.get(piece.size, "magenta")) if piece else (1, "dim")
+        text.append(f"[{_label(piece, size * _SLOT_WIDTH - 2)}]", style)
+        slot += size
+    return text
+
+
+def _whole(gpu: overview.GpuRow) -> Text:
+    width = (gpu.slots or _USUAL_SLOTS) * _SLOT_WIDTH - 2
+    if gpu.use == "Pod":
+        return Text(f"[{_label(gpu.slices[0], width)}]", "blue")
+    return Text(f"[{_UNCARVED[gpu.use].center(width)}]", "dim")
 
 
 def _label(piece: overview.SliceRow | None, width: int) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from gresgate.cluster.snapshot import OUR_PODS
 from gresgate.commands.switches import SwitchClient
-from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode, GpuState
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.core.objects.pod import Pod
@@ -25,7 +25,7 @@ _KILL_SECONDS = 5  # for a kubelet to kill what is left at the end of the grace 
 STEPS = (
     "Remove the webhook, so that no new pod is gated",
     "End the pods that depend on gresgate",
-    "Have the service give back its jobs, drains, taints, slices and cloud pools",
+    "Have the service give back its jobs, loans, drains, taints, slices and cloud pools",
     "Lift the policy that keeps GPU pods without a job off Slurm's nodes",
 )
 
@@ -38,6 +38,13 @@ async def dependants(kube: Kube) -> list[Pod]:
     """Lists the pods that hold a job, a device or a pool, or wait for a scheduler that will be gone."""
     pods = [Pod.of(manifest) for query in OUR_PODS for manifest in await kube.all(paths.PODS, PodManifest, **query)]
     return [pod for pod in pods if not pod.finished and (pod.needs_job or pod.claim or pod.steered or not pod.node)]
+
+
+def _will_switch(record: GpuNode) -> bool:
+    """Says whether the node has a GPU that was carved on demand outside Slurm, and that its agent can make whole."""
+    foreign = {piece.gpu for piece in record.status.slices if not piece.pod_uid}
+    carved = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY and not (gpu.whole or gpu.fixed))
+    return record.spec.on_demand and not record.spec.needs_loans and any(gpu.uuid not in foreign for gpu in carved)
 
 
 class Uninstall:
@@ -61,6 +68,7 @@ class Uninstall:
                 self._say(STEPS[1])
                 await self._until_pods_have_gone(end_pods)
                 self._say(STEPS[2])
+                await self._until_gpus_are_whole()
                 await self._until_nothing_remains()
                 await self._until_pods_have_gone(end_pods)  # an API server may go on calling a webhook for a moment
                 self._say(STEPS[3])
@@ -90,6 +98,14 @@ class Uninstall:
             self._awaited = f"{len(pods)} pod(s) to stop, such as {pods[0].ref}"
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def _until_gpus_are_whole(self) -> None:
+        """Waits while the nodes are still in their pools, for only then does an agent turn MIG off without a loan."""
+        while nodes := [
+            record.key for record in await self._kube.all(paths.GPU_NODES, GpuNode) if _will_switch(record)
+        ]:
+            self._awaited = f"the service and the agent to turn MIG off on {len(nodes)} node(s), such as {nodes[0]}"
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def _until_nothing_remains(self) -> None:
         self._awaited = "the service, which must be running, to answer"
         while True:
@@ -113,6 +129,7 @@ class LateUninstall(Uninstall):
         super().__init__(kube, namespace, say)
         self._reconcile = reconcile
         self.still_carved: list[str] = []
+        self.still_fenced: list[str] = []
 
     async def plan(self) -> list[Pod]:
         return await dependants(self._kube)
@@ -141,13 +158,21 @@ class LateUninstall(Uninstall):
             if node and Node.of(node).ready:
                 await self._kube.delete(paths.pod(pod.ref), uid=pod.key, grace=0)
 
-    async def _until_nothing_remains(self) -> None:
-        """Removes the GpuNodes that have slices, and then waits for the rest to go.
+    async def _until_gpus_are_whole(self) -> None:
+        """Waits for nothing, since no agent will switch a GPU."""
 
-        No agent will report its slices destroyed, so those GpuNodes would stay for good.
+    async def _until_nothing_remains(self) -> None:
+        """Removes the GpuNodes that have slices, whole GPUs or fences, and then waits for the rest to go.
+
+        No agent will report those gone, so these GpuNodes would stay for good. A fence that stays makes Slurm drain its
+        node, and so keeps a carved GPU from the next job.
         """
         for record in await self._kube.all(paths.GPU_NODES, GpuNode):
-            if any(piece.pod_uid for piece in record.status.slices):
+            ours = [piece for piece in record.status.slices if piece.pod_uid]
+            if record.status.fenced:
+                self.still_fenced.append(record.key)
+            elif not all(piece.is_whole for piece in ours):
                 self.still_carved.append(record.key)
+            if ours or record.status.fenced:
                 await self._remove(paths.named(paths.GPU_NODES, record.key))
         await super()._until_nothing_remains()

@@ -12,7 +12,8 @@ from gresgate.core.pools.limits import why_not_more
 from gresgate.core.pools.workloads import PoolWorkload
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.explanation import Answer, Evidence, Question
-from gresgate.core.report.shortage import shortage
+from gresgate.core.report.loans import holdings_of
+from gresgate.core.report.shortage import most_free_gpus, shortage
 from gresgate.core.scheduling.cycle import judge
 from gresgate.core.scheduling.dedicated_pools import wanted_pool
 from gresgate.core.scheduling.inventory import Inventory
@@ -45,12 +46,31 @@ class Answers:
         evidence = Evidence(slurm_user=tenant.user if tenant and pod.needs_job else "")
         if pool_claim:
             evidence = replace(evidence, pool_progress=f"{pool_claim.status.phase}: {pool_claim.status.message}")
+        if record := self._snapshot.gpu_nodes.get(pod.node):
+            return replace(evidence, holds=holdings_of(pod.key, record))
         if not (pod.claim and pod.awaits_node):
             return evidence
-        free, why = shortage(pod, self._inventory())
-        rivals = (other for other in self._snapshot.waiting if other.claim and other.gated and not other.needs_job)
-        place = 1 + sum(other.rank < pod.rank for other in rivals) if why and not pod.needs_job else None
+        return self._with_free_slices(evidence, pod) if pod.needs_slices else self._with_free_gpus(evidence, pod)
+
+    def _with_free_slices(self, evidence: Evidence, pod: Pod) -> Evidence:
+        cluster, loans = self._inventory(), self._settings.policy.loans
+        if pod.needs_job and loans and cluster.lenders:
+            borrowed = sum(not loan.ended for _, loan in cluster.loans())
+            evidence = replace(evidence, borrowed_gpus=borrowed, max_borrowed_gpus=loans.max_gpus)
+        free, why = shortage(pod, cluster)
+        place = self._place_in_queue(pod) if why and not pod.needs_job else None
         return replace(evidence, place_in_queue=place, free_slices=free, why_it_does_not_fit=why)
+
+    def _with_free_gpus(self, evidence: Evidence, pod: Pod) -> Evidence:
+        if pod.needs_job:
+            return evidence  # only Slurm knows which of its GPUs are free
+        free = most_free_gpus(pod, self._inventory())
+        is_queued = pod.shown is not None and pod.shown[0] == Reason.NO_GPU_FREE
+        return replace(evidence, place_in_queue=self._place_in_queue(pod) if is_queued else None, free_gpus=free)
+
+    def _place_in_queue(self, pod: Pod) -> int:
+        rivals = (other for other in self._snapshot.waiting if other.claim and other.gated and not other.needs_job)
+        return 1 + sum(other.rank < pod.rank for other in rivals)
 
     def _forecast(self, pod: Pod, together: int) -> Verdict:
         if held := why_other_gate(pod):
@@ -66,7 +86,7 @@ class Answers:
             return self._forecast_pool(pod, together)
         verdict = judge(pod, Search(pod, self._inventory()).anywhere(), self._settings.policy)
         pools = (pool.key for pool in self._snapshot.pools if pool.provision_for(pod.ref.namespace, pod.demand))
-        if not verdict.admits and (pool := next(pools, None)):
+        if pod.needs_slices and not verdict.admits and (pool := next(pools, None)):
             return verdict._replace(message=f"{verdict.message}; GpuPool {pool} may add a node for it")
         return verdict
 

@@ -7,16 +7,19 @@ from collections.abc import Collection
 from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import Settings
+from gresgate.core.mig.gpu_node import LoanState
 from gresgate.core.objects.demand import Demand
 from gresgate.core.objects.profiles import parse_profile
 from gresgate.core.pools.claim import Phase
 from gresgate.core.reasons import Reason
+from gresgate.core.report.loans import is_due_back
 from gresgate.core.report.shortage import fragmentation
 from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.slurm.orphans import HELD
 
 _REASONS = set(Reason)
-_JOBLESS_NAMED = 100
+_MOST_NAMED = 100
 
 
 def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings) -> None:
@@ -35,7 +38,8 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings)
 
     nodes, phases = inventory.nodes.values(), Counter(claim.status.phase for claim in snapshot.pool_claims)
     metrics.FRAGMENTATION.set(fragmentation(Counter(layout for node in nodes for layout in node.gpus.values())))
-    metrics.CLOSED_NODES.set(sum(bool(node.closed and node.record.spec.carve) for node in nodes))
+    metrics.CLOSED_NODES.set(sum(map(_takes_no_pod, nodes)))
+    _count_shared_gpus(inventory)
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
     for phase in Phase:
         metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
@@ -43,10 +47,26 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings)
         _name_jobless_pods(snapshot, settings.slurm.exempt_namespaces)
 
 
+def _takes_no_pod(node: NodeInfo) -> bool:
+    return (node.record.spec.carve or node.record.spec.whole_gpus) and bool(node.closed or node.gpu_map.doubt)
+
+
+def _count_shared_gpus(inventory: Inventory) -> None:
+    sharing = (node.record.spec for node in inventory.nodes.values() if not node.record.spec.carve)
+    metrics.WHOLE_GPUS.set(sum(allocation.is_whole for spec in sharing for allocation in spec.allocations))
+    states = Counter(loan.state for _, loan in inventory.loans())
+    for state in LoanState:
+        metrics.LOANS.labels(state).set(states[state])
+    metrics.LOANS_DUE.clear()
+    due = ((loan.job, name) for name, loan in inventory.loans() if is_due_back(loan, inventory.nodes[name].record))
+    for job, name in heapq.nsmallest(_MOST_NAMED, due):
+        metrics.LOANS_DUE.labels(name, job).set(1)
+
+
 def _name_jobless_pods(snapshot: Snapshot, exempt: Collection[str]) -> None:
     metrics.JOBLESS_PODS.clear()
     pods = (pod for pod in snapshot.jobless_on_slurm_nodes if pod.ref.namespace not in exempt)
-    for pod in heapq.nsmallest(_JOBLESS_NAMED, pods, key=lambda pod: pod.rank):
+    for pod in heapq.nsmallest(_MOST_NAMED, pods, key=lambda pod: pod.rank):
         metrics.JOBLESS_PODS.labels(pod.ref.namespace, pod.ref.name, pod.node).set(1)
 
 

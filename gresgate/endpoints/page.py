@@ -11,7 +11,7 @@ from operator import attrgetter
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.pod import Pod
-from gresgate.core.report.overview import node_row, pod_row, pool_claim_row, pool_row
+from gresgate.core.report.overview import loan_rows, node_row, pod_row, pool_claim_row, pool_row
 from gresgate.endpoints.journal import Journal
 
 NODES_A_PAGE, ROWS = 24, 50
@@ -36,7 +36,7 @@ def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str
 
     def shows(record: GpuNode) -> bool:
         named = text in record.key or any(text in str(allocation.pod) for allocation in record.spec.allocations)
-        return named and bool(record.spec.carve or record.status.gpus)
+        return named and bool(record.spec.carve or record.spec.whole_gpus or record.status.gpus)
 
     def first(pods: Iterable[Pod]) -> dict[str, object]:
         found = [pod for pod in pods if not text or text in str(pod.ref)]
@@ -46,6 +46,7 @@ def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str
     pages = max(1, -(-len(records) // NODES_A_PAGE))
     page = min(page, pages - 1)
     shown = records[page * NODES_A_PAGE :][:NODES_A_PAGE]
+    loans = [row for record in records if record.spec.loans for row in loan_rows(record)]
     pool_claims = [claim for claim in snapshot.pool_claims if text in claim.key]
     with_jobs = (pod for job in snapshot.pods_of_job for pod in snapshot.pods_of_job[job] if not pod.finished)
     decisions = [decision._asdict() for decision in journal.decisions if text in decision.subject]
@@ -55,6 +56,7 @@ def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str
         "page": page,
         "pages": pages,
         "nodes": {"total": len(records), "rows": [node_row(r, snapshot.nodes.get(r.key)) for r in shown]},
+        "loans": {"total": len(loans), "rows": loans[:ROWS]},
         "waiting": first(snapshot.waiting),
         "jobs": first(with_jobs),
         "pools": {"total": len(list(snapshot.pools)), "rows": [pool_row(pool) for pool in snapshot.pools]},

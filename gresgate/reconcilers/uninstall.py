@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core import names
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects import switches
+from gresgate.core.report.loans import name_gpu
 from gresgate.core.slurm.jobless import is_slurms
 from gresgate.core.slurm.nodes import ownership_markers
 from gresgate.kube import paths
@@ -53,7 +55,7 @@ class UninstallReport:
         snapshot = self._cluster.snapshot
         tainted = (node for node in snapshot.nodes if any(taint.key == names.SLURM_TAINT for taint in node.taints))
         return [
-            *(f"the slices of GpuNode {record.key}" for record in snapshot.gpu_nodes),
+            *(what for record in snapshot.gpu_nodes for what in _left_on(record)),
             *(f"NodePoolClaim {claim.key}" for claim in snapshot.pool_claims),
             *(f"the taint on node {node.name}" for node in tainted),
             *(f"the label on node {node.name}" for node in snapshot.nodes if self._slurm and is_slurms(node)),
@@ -73,3 +75,9 @@ class UninstallReport:
     async def _in_clouds(self) -> list[str]:
         pools = [pool for provider in self._providers for pool in await provider.pools()]
         return [f"cloud pool {pool.name}" for pool in pools if pool.tags.installation == self._installation]
+
+
+def _left_on(record: GpuNode) -> list[str]:
+    loans = [f"the loan of {name_gpu(record, loan.gpu)} of node {record.key}" for loan in record.spec.loans]
+    are_whole = any(piece.is_whole for piece in (*record.spec.allocations, *record.status.slices))
+    return loans or [f"the {'whole GPUs' if are_whole else 'slices'} of GpuNode {record.key}"]

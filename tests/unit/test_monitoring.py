@@ -32,6 +32,7 @@ CASES = {
     "GresgatePodHasNoJob": ('gresgate_pod_without_job{pod_name="a"}', "1+0x60 stale", "1+0x90"),
     "GresgatePodsAreStuck": ('gresgate_oldest_wait_seconds{reason="PoolFailed"}', "60+0x90", "0+60x90"),
     "GresgateNodesCannotCarve": ("gresgate_closed_nodes", "0+0x70 1+0x20", "1+0x90"),
+    "GresgateLoanIsNotReturned": ('gresgate_loan_due_back{node="a", slurm_job="7"}', "_x75 1+0x15", "1+0x90"),
     "GresgatePoolIsNotDeleted": ('gresgate_cloud_pools{phase="Deleting"}', "0+0x60 1+0x30", "1+0x90"),
     "GresgateCertificateExpires": ("gresgate_certificate_expiry_timestamp_seconds", "9e6+0x90", "9e4+0x90"),
 }

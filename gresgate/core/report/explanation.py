@@ -15,6 +15,10 @@ from gresgate.core.reasons import Reason, Verdict
 
 QUESTION = "explain.gresgate.io/question"
 ANSWER = "gresgate explains: "
+_ENDS = (
+    *(Reason.JOB_ENDED, Reason.JOB_VANISHED, Reason.JOB_LABEL_LOST, Reason.GANG_TIMED_OUT),
+    *(Reason.SLICE_LOST, Reason.LOAN_ENDED),
+)
 
 
 class Question(Record, frozen=True):
@@ -33,6 +37,10 @@ class Evidence(Record, frozen=True):
     why_it_does_not_fit: str = ""
     pool: str = ""
     pool_progress: str = ""
+    holds: tuple[str, ...] = ()  # the slices or whole GPUs of a bound pod
+    free_gpus: int | None = None  # on the node that has most, of those outside Slurm that the pod may use
+    borrowed_gpus: int | None = None  # in the whole cluster, if a node lends
+    max_borrowed_gpus: int | None = None
 
 
 class Answer(Record, frozen=True):
@@ -74,8 +82,8 @@ def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verd
 
 
 def why_deleted(events: Sequence[tuple[str, str]]) -> Verdict | None:
-    ends = (Reason.JOB_ENDED, Reason.JOB_VANISHED, Reason.JOB_LABEL_LOST, Reason.GANG_TIMED_OUT, Reason.SLICE_LOST)
-    return next((_known(reason, f"The pod was deleted: {why}") for reason, why in events[::-1] if reason in ends), None)
+    ends = (_known(reason, f"The pod was deleted: {why}") for reason, why in events[::-1] if reason in _ENDS)
+    return next(ends, None)
 
 
 def _when_bound(pod: Pod, manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:
