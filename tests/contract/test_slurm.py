@@ -252,7 +252,7 @@ async def test_a_loan_can_have_no_time_limit_and_then_reads_as_ending_in_a_year(
     assert job.end_time - job.start_time == 365 * 86400
 
 
-@pytest.mark.parametrize("ending", ["cancel", "preemption"])
+@pytest.mark.parametrize("ending", ["cancel", pytest.param("preemption", marks=pytest.mark.long)])
 async def test_a_fence_holds_a_jobs_gpus_back_until_it_is_down(slurm, shared, operator, fences, ending):
     job = await running(slurm, shared, seat=GPU)
     (fences / str(job.id)).touch()
@@ -272,6 +272,7 @@ async def test_a_fence_holds_a_jobs_gpus_back_until_it_is_down(slurm, shared, op
     assert await asyncio.to_thread(operator.gpu_holders, "shared-0") == {0: following}
 
 
+@pytest.mark.long
 async def test_a_fence_that_outlasts_the_bound_drains_the_node(slurm, lab, shared, fences):
     (lab.plan.root_of("shared-0") / "fence-seconds").write_text("1\n")
     job = await running(slurm, shared)
@@ -286,6 +287,7 @@ async def test_any_job_proves_the_epilog(slurm, lab, shared, operator, fences):
     assert (fences / "epilog-ran").stat().st_mtime >= (await slurm.node("shared-0")).slurmd_start_time > 0
 
 
+@pytest.mark.long
 async def test_slurmds_start_time_is_steady_until_a_reconfigure(slurm, shared, site):
     started = (await slurm.node("shared-0")).slurmd_start_time
     await until(lambda: asyncio.to_thread(lambda: time.time() > started + 2))
@@ -294,6 +296,7 @@ async def test_slurmds_start_time_is_steady_until_a_reconfigure(slurm, shared, s
     assert (await node_that(slurm, lambda node: node.slurmd_start_time > started)).slurmd_start_time <= time.time()
 
 
+@pytest.mark.long
 async def test_a_reboot_requeues_the_nodes_jobs_and_moves_slurmds_start_time(slurm, shared, site):
     job, before = await running(slurm, shared), await slurm.node("shared-0")
     await site("power_off", "shared-0")
@@ -405,6 +408,7 @@ async def test_a_node_is_registered_where_slurm_can_and_refused_where_it_cannot(
     assert "extra-0" not in await slurm.nodes()
 
 
+@pytest.mark.long
 async def test_indices_are_right_where_nodes_were_registered_out_of_order(slurm, lab, spec):
     if lab.plan.shape.slurm_suite != "forky":
         pytest.skip("this Slurm registers no nodes")

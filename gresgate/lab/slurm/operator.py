@@ -10,7 +10,7 @@ from gresgate.lab.errors import LabError
 from gresgate.lab.plan import Plan
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.inventory import TRIVIAL_SCRIPT, token
-from gresgate.slurm.hosts import expand
+from gresgate.slurm.hosts import as_listed
 
 
 class Operator:
@@ -51,7 +51,7 @@ class Operator:
         Tests hold gresgate's reading against this one, so it shares no parser with it.
         """
         job = self.job(job_id)
-        details = zip(expand(job["nodes"]), job["gres_detail"] or (), strict=False)
+        details = zip(as_listed(job["nodes"]), job["gres_detail"] or (), strict=False)
         gpus = {node: indices for node, detail in details if (indices := _gpu_indices(detail))}
         if gpus:
             self._seen[job_id] = gpus
@@ -63,7 +63,7 @@ class Operator:
         Slurm no longer says which GPUs a COMPLETING job has, so one counts only if this operator has seen it run.
         """
         holders: dict[int, int] = {}
-        for job_id, states in self._states().items():
+        for job_id, states in self.states().items():
             if not {"RUNNING", "SUSPENDED", "COMPLETING"}.isdisjoint(states):
                 gpus = self.gpus(job_id) or self._seen.get(job_id, {})
                 holders |= dict.fromkeys(gpus.get(node, ()), job_id)
@@ -81,7 +81,7 @@ class Operator:
     def live_jobs(self) -> list[int]:
         """Lists the jobs that hold resources or wait for them."""
         live = {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"}
-        return [job_id for job_id, states in self._states().items() if not live.isdisjoint(states)]
+        return [job_id for job_id, states in self.states().items() if not live.isdisjoint(states)]
 
     def node(self, name: str) -> Json:
         return dict(self._call("GET", f"node/{name}")["nodes"][0])
@@ -89,7 +89,7 @@ class Operator:
     def set_drain(self, name: str, reason: str) -> None:
         self._call("POST", f"node/{name}", {"state": ["DRAIN"], "reason": reason} if reason else {"state": ["UNDRAIN"]})
 
-    def _states(self) -> dict[int, list[str]]:
+    def states(self) -> dict[int, list[str]]:
         return {int(job["job_id"]): job["state"] for job in self._call("GET", "jobs/state/")["jobs"]}
 
     def _call(self, method: str, path: str, body: Json | None = None, user: str = "") -> Json:
