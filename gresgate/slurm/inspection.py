@@ -42,7 +42,7 @@ async def read_cluster(transport: Transport) -> Cluster:
 async def read_configuration(transport: Transport) -> dict[str, str]:
     """Reads slurm.conf, spelt as by `scontrol show config`. It is served from Slurm 26.05 on."""
     reply = await transport.call("conf", "GET", "conf", _Configuration)
-    return {key: _as_text(value) for key, value in reply.slurm_conf.items()}
+    return {key: _as_text(value) for key, value in (reply.slurm_conf_meta | reply.slurm_conf).items()}
 
 
 async def read_partitions(transport: Transport) -> dict[str, Partition]:
@@ -58,6 +58,8 @@ async def read_associations(transport: Transport, cluster: str) -> list[Associat
 
 
 def _as_text(value: object) -> str:
+    if isinstance(value, Mapping) and "infinite" in value:  # a number
+        return "UNLIMITED" if value["infinite"] else str(value.get("number")) if value.get("set") else ""
     if isinstance(value, Mapping):
         return "=".join(map(_as_text, value.values()))
     return ",".join(map(_as_text, value)) if isinstance(value, list) else str(value)
@@ -83,6 +85,7 @@ class _Ping(Struct):
 
 class _Configuration(Struct):
     slurm_conf: dict[str, Any]
+    slurm_conf_meta: dict[str, Any] = {}
 
 
 class _Maximums(Struct):

@@ -12,10 +12,12 @@ from aiohttp.test_utils import TestServer
 from gresgate.commands.doctor.slurm import slurm
 from gresgate.config import SlurmSettings
 from gresgate.core.durations import UNLIMITED
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec
 from gresgate.core.objects.node import Node, NodeManifest
+from gresgate.core.objects.records import Metadata
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
-from gresgate.lab.plan import KILL_WAIT_SECONDS, SLURM_USER, TENANT_USER, Shape
+from gresgate.lab.plan import KILL_WAIT_SECONDS, LOAN_USER, SHARED_USER, SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.slurm.operator import Operator
@@ -25,6 +27,7 @@ from gresgate.slurm import trial
 from gresgate.slurm.api import SlurmError
 from gresgate.slurm.rest import RestSlurm
 from gresgate.slurm.transport import Transport
+from tests.support.doctor import shared_record
 from tests.support.slurm_manual import example
 from tests.support.tiers import require
 
@@ -32,8 +35,10 @@ pytestmark = pytest.mark.long
 
 NODES = [
     Node.of(msgspec.convert({"metadata": {"name": name, "uid": name, "resourceVersion": "1"}}, NodeManifest))
-    for name in ("hpc-0", "hpc-mig-0")
+    for name in ("hpc-0", "hpc-mig-0", "shared-0")
 ]
+CARVED = GpuNode(Metadata("hpc-mig-0"), GpuNodeSpec(carve=True))
+LOANS = {"user": LOAN_USER}
 
 
 @contextmanager
@@ -54,6 +59,12 @@ def accounted(request, tmp_path_factory):
         yield lab
 
 
+@pytest.fixture(scope="module", params=["trixie", "forky"])
+def lending(request, tmp_path_factory):
+    with slurm_alone(tmp_path_factory, accounting=True, slurm_suite=request.param, shared_nodes=1, gpus=4) as lab:
+        yield lab
+
+
 @pytest.fixture
 def plain(tmp_path_factory):
     with slurm_alone(tmp_path_factory) as lab:
@@ -71,8 +82,11 @@ def doctor(monkeypatch):
 
     def run(lab, scontrol=True, settings={}, **tenant):  # noqa: B006
         async def findings():
-            chosen = settings_of(lab, tenants={"team": {"user": TENANT_USER} | tenant}, **settings)
-            return [finding async for finding in slurm(chosen, NODES, {"hpc-mig-0"})]
+            tenants, records = {"team": {"user": TENANT_USER} | tenant}, [CARVED]
+            if lab.plan.shape.shared_nodes:
+                tenants["shared"] = {"user": SHARED_USER, "whole_gpus": "Agent"}
+                records.append(shared_record())
+            return [finding async for finding in slurm(settings_of(lab, tenants=tenants, **settings), NODES, records)]
 
         with monkeypatch.context() as patch:
             patch.setenv("PATH", str(lab.real_slurm.programs) if scontrol else "")
@@ -82,8 +96,9 @@ def doctor(monkeypatch):
         assert all(finding.fix for finding in found if finding.result != "ok")
         jobs = lab.real_slurm.command("squeue", "-h", "-tall", f"-n{trial.NAME}", "-o%T/%N")
         assert set(jobs.split()) <= {"CANCELLED/", "DEADLINE/"}
-        assert len({finding.check for finding in found}) == len(found), found
-        return {finding.check: finding for finding in found}
+        each_tenants = 2 * lab.plan.shape.shared_nodes  # slurm-tenant and slurm-memory
+        assert len({finding.check for finding in found}) + each_tenants == len(found), found
+        return {finding.check: finding for finding in sorted(found, key=lambda finding: finding.result != "ok")}
 
     return run
 
@@ -244,6 +259,51 @@ def test_a_pod_that_would_take_all_of_a_nodes_memory_is_warned_of(plain, doctor)
     reconfigure(plain, drop="DefMemPerCPU", add="DefMemPerGPU=1000\n")
     assert doctor(plain, mig="Static")["slurm-memory"].result == "ok"
     assert doctor(plain)["slurm-memory"].result == "warning", "it does not cover slices"
+
+
+def test_the_manuals_set_up_for_sharing_passes_every_check(lending, doctor):
+    found = doctor(lending, settings={"loans": LOANS | {"account": "loans", "qos": "pods", "partition": "k8s"}})
+    assert not_ok(found) == {}
+    assert found.keys() >= {"slurm-epilog", "slurm-autodetect", "slurm-file-order", "slurm-loans", "slurm-loan-time"}
+
+
+@pytest.mark.parametrize(
+    ("loans", "fix"),
+    [
+        ({"user": "k8s-lons"}, "slurm.loans.user"),
+        ({"account": "hpc"}, f"sacctmgr add user {LOAN_USER} Account=hpc"),
+        ({"qos": "normal"}, f"sacctmgr modify user {LOAN_USER} set QOS+=normal"),
+        ({"partition": "nowhere"}, "slurm.loans.partition"),
+    ],
+)
+def test_a_loan_that_slurm_refuses_is_named_with_its_fix(lending, doctor, loans, fix):
+    finding = doctor(lending, settings={"loans": LOANS | loans})["slurm-loans"]
+    assert (finding.result, fix in finding.fix) == ("failure", True)
+
+
+@pytest.mark.parametrize(
+    ("command", "change", "undo"),
+    [
+        ("scontrol update PartitionName=k8s", "MaxTime=600", "MaxTime=INFINITE"),
+        ("sacctmgr -i modify qos pods set", "MaxWall=600", "MaxWall=-1"),
+        (f"sacctmgr -i modify user {LOAN_USER} set", "MaxWall=600", "MaxWall=-1"),
+    ],
+    ids=["partition", "qos", "association"],
+)
+def test_a_loan_that_asks_for_more_time_than_slurm_gives_is_named(lending, doctor, command, change, undo):
+    with changed(lending, f"{command} {change}", f"{command} {undo}"):
+        unlimited, within = (
+            doctor(lending, settings={"loans": LOANS | limit})["slurm-loans"] for limit in ({}, {"time_limit": 600})
+        )
+    assert (unlimited.result, within.result) == ("failure", "ok") and "slurm.loans.timeLimit" in unlimited.fix
+
+
+def test_a_missing_epilog_and_a_short_timeout_are_read_from_slurm(lending, doctor):
+    over_rest, own = lending.plan.shape.slurm_suite == "forky", f"Epilog={lending.plan.runtime}/epilog\n"
+    cases = {"": "failure", f"{own}PrologEpilogTimeout=60\n": "warning", own: "ok"}
+    for lines, result in cases.items():
+        reconfigure(lending, drop="(Epilog=|PrologEpilogTimeout)", add=lines)
+        assert doctor(lending, not over_rest, {"loans": LOANS})["slurm-epilog"].result == result, lines
 
 
 async def interrupted_trial(lab, minutes=1):

@@ -2,12 +2,15 @@
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from gresgate.commands.doctor import nodes
+from gresgate.core import names
 from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.records import Metadata
+from gresgate.kube import paths
 from tests.simulation.api import Api, Client
 
 NODE = Node("gpu-1", boot_id="second", runtime="containerd://1.7.24")
@@ -88,6 +91,19 @@ def test_a_whole_gpu_pod_on_a_carved_node_is_named():
         pod(limits={"nvidia.com/gpu": n}, node=node) for n, node in (("1", "gpu-1"), ("0", "gpu-1"), ("1", "other"))
     ]
     assert [f.fix for f in nodes.whole_gpu_pods([NODE], pods)] == ["Let it end, or: kubectl -n team delete pod pod"]
+
+
+def test_a_pod_whose_whole_gpu_is_from_the_agent_is_not_named():
+    served = pod(limits={"nvidia.com/gpu": "1"})
+    served = replace(served, spec=replace(served.spec, scheduler_name=names.WHOLE_GPU_SCHEDULER))
+    assert list(nodes.whole_gpu_pods([NODE], [served])) == []
+
+
+async def test_a_device_plugin_fails_a_node_whose_whole_gpus_are_the_agents():
+    kube = Client(Api())
+    await kube.send("POST", paths.GPU_NODES, {"metadata": {"name": "gpu-1"}, "spec": {"wholeGpus": True}})
+    found = [f async for f in nodes.gpu_nodes(kube, [Node("gpu-1", allocatable={"nvidia.com/gpu": 8})])]
+    assert [finding.result for finding in found if finding.check == "gpu-operator"] == ["failure"]
 
 
 def test_a_validator_that_was_turned_off_is_to_be_turned_on():

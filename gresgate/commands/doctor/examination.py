@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from gresgate.commands.doctor import admission, cluster
 from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.nodes import gpu_nodes
+from gresgate.commands.doctor.sharing import sharing
 from gresgate.commands.doctor.slurm import slurm
 from gresgate.commands.doctor.trial import Trial, run_pods
 from gresgate.commands.installed import installed_settings
@@ -14,6 +15,7 @@ from gresgate.commands.switches import SwitchClient
 from gresgate.config import Settings, load_settings, settings_from
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.node import Node, NodeManifest
+from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.kube.errors import Denied, NotServed
@@ -38,6 +40,7 @@ async def examine(
         if running:
             findings += await _of_installation(kube, running, nodes)
         settings = settings or settings_from({"installation": "none"}, overrides)
+        findings += await _collect("whole-gpus", _of_sharing(kube, settings))
         findings += await _collect("slurm", _of_slurm(kube, settings, nodes))
         if trial and running:
             findings += await _collect("trial-pod", run_pods(kube, running, nodes, trial))
@@ -54,15 +57,24 @@ async def _of_installation(kube: Kube, settings: Settings, nodes: Sequence[Node]
     return findings
 
 
+async def _of_sharing(kube: Kube, settings: Settings) -> AsyncIterator[Finding]:
+    try:
+        pools, records = await kube.all(paths.GPU_POOLS, GpuPool), await kube.all(paths.GPU_NODES, GpuNode)
+    except NotServed:  # the chart is not installed yet
+        return
+    for finding in sharing(settings, pools, records):
+        yield finding
+
+
 async def _of_slurm(kube: Kube, settings: Settings, nodes: Sequence[Node]) -> AsyncIterator[Finding]:
     if settings.slurm is None:
         yield Finding("slurm", "skipped", "None is configured", "To check one, give --slurm-url.")
         return
     try:
-        carved = {record.key for record in await kube.all(paths.GPU_NODES, GpuNode) if record.spec.carve}
+        records = await kube.all(paths.GPU_NODES, GpuNode)
     except NotServed:
-        carved = set()
-    async for finding in slurm(settings.slurm, nodes, carved):
+        records = []
+    async for finding in slurm(settings.slurm, nodes, records):
         yield finding
 
 

@@ -1,4 +1,4 @@
-"""Checks of the GPU nodes. Until a GpuPool says which are carved, any might be, and a fault is only a warning."""
+"""Checks of the GPU nodes. Until a GpuPool says which the agent serves, any might be, and a fault is only a warning."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -40,44 +40,44 @@ async def gpu_nodes(kube: Kube, nodes: Sequence[Node]) -> AsyncIterator[Finding]
             message = f"GpuPool {pool.key}: {pool.status.problem}"
             yield Finding("pools", "warning", message, f"kubectl edit gpupool {pool.key}")
 
-    carved = {record.key: record for record in records if record.spec.carve}
-    chosen = [node for node in nodes if (node.name in carved if carved else _has_gpus(node))]
+    served = {record.key: record for record in records if record.spec.carve or record.spec.whole_gpus}
+    chosen = [node for node in nodes if (node.name in served if served else _has_gpus(node))]
     if not chosen:
         fix = "To have a node checked: kubectl label node NODE nvidia.com/gpu.present=true"
         yield Finding("runtimes", "skipped", "No GPU node was found", fix)
         return
-    for finding in (runtimes(chosen, carved), *agents(chosen, carved), *validators(chosen)):
+    for finding in (runtimes(chosen, served), *agents(chosen, served), *validators(chosen)):
         yield finding
     pods = await kube.all(paths.PODS, PodManifest, fieldSelector=_UNFINISHED)
-    for finding in rivals(chosen, pods, "failure" if carved else "warning"):
+    for finding in rivals(chosen, pods, "failure" if served else "warning"):
         yield finding
-    if carved:
+    if served:
         quotas = await kube.all("/api/v1/resourcequotas", Quota)
         for finding in (*whole_gpu_pods(chosen, pods), *quota_spellings(quotas)):
             yield finding
 
 
-def runtimes(nodes: Sequence[Node], carved: dict[str, GpuNode]) -> Finding:
+def runtimes(nodes: Sequence[Node], served: dict[str, GpuNode]) -> Finding:
     if lacking := [node.name for node in nodes if cdi_support(node.runtime) == "none"]:
         fix = "To carve them, use containerd 2, containerd 1.7 with enable_cdi = true, or CRI-O 1.24 or later."
         return Finding(
-            "runtimes", "failure" if carved else "warning", f"The runtime cannot do CDI on {some(lacking)}", fix
+            "runtimes", "failure" if served else "warning", f"The runtime cannot do CDI on {some(lacking)}", fix
         )
     # Only an agent can read containerd's configuration, and what it finds wrong is its node's problem.
-    unread = [n for n in nodes if not _has_reported(n, carved.get(n.name)) or carved[n.name].status.problem]
+    unread = [n for n in nodes if not _has_reported(n, served.get(n.name)) or served[n.name].status.problem]
     if optional := [node.name for node in unread if cdi_support(node.runtime) == "optional"]:
         fix = "Set enable_cdi = true for containerd's CRI plugin."
         return Finding("runtimes", "warning", f"containerd 1.7 has CDI off by default on {some(optional)}", fix)
     return Finding("runtimes", "ok", f"{len(nodes)} GPU node(s) have a runtime version that can do CDI")
 
 
-def agents(nodes: Sequence[Node], carved: dict[str, GpuNode]) -> Iterator[Finding]:
+def agents(nodes: Sequence[Node], served: dict[str, GpuNode]) -> Iterator[Finding]:
     silent = []
     where_it_is: defaultdict[tuple[bool, str], list[str]] = defaultdict(list)
-    for node in (node for node in nodes if node.name in carved):
-        if not _has_reported(node, carved[node.name]):
+    for node in (node for node in nodes if node.name in served):
+        if not _has_reported(node, served[node.name]):
             silent.append(node.name)
-        elif problem := _problem(status := carved[node.name].status):
+        elif problem := _problem(status := served[node.name].status):
             still_carves = not status.problem and any(gpu.state is GpuState.READY for gpu in status.gpus)
             where_it_is[still_carves, problem].append(node.name)
     if silent:
@@ -90,7 +90,7 @@ def agents(nodes: Sequence[Node], carved: dict[str, GpuNode]) -> Iterator[Findin
         if still_carves:
             yield Finding("gpus", "warning", f"A GPU is out of service on {some(where)}", problem)
         else:
-            yield Finding("agents", "failure", f"{some(where)} cannot carve", problem)
+            yield Finding("agents", "failure", f"{some(where)} cannot carve or hand out GPUs", problem)
 
 
 def validators(nodes: Sequence[Node]) -> Iterator[Finding]:
@@ -105,20 +105,22 @@ def rivals(nodes: Sequence[Node], pods: Sequence[PodManifest], fault: Result) ->
     pods = _on(nodes, pods)
     for rival in RIVALS:
         if where := {pod.spec.node_name for pod in pods if _is_pod_of(rival, pod)}:
-            fix = f"On each node to be carved: {rival.fix(_one_of(sorted(where)))}"
+            fix = f"On each node to be carved or shared: {rival.fix(_one_of(sorted(where)))}"
             findings.append(Finding("gpu-operator", fault, f"{rival.name} runs on {some(where)}", fix))
             unexplained -= where
     offering = [n.name for n in nodes if n.name in unexplained and (n.whole_gpus or any(n.advertised_slices.values()))]
     if offering:
-        fix = "On each node to be carved, find it with `kubectl describe node NODE`, and keep its DaemonSet off."
+        fix = "On each node to be carved or shared, find it with `kubectl describe node`, and keep its DaemonSet off."
         findings.append(Finding("gpu-operator", fault, f"A device plugin advertises GPUs on {some(offering)}", fix))
     return findings or [Finding("gpu-operator", "ok", "No device plugin, DRA driver or mig-manager is in the way")]
 
 
-def whole_gpu_pods(carved: Sequence[Node], pods: Sequence[PodManifest]) -> Iterator[Finding]:
-    for pod in filter(_asks_for_a_whole_gpu, _on(carved, pods)):
+def whole_gpu_pods(served: Sequence[Node], pods: Sequence[PodManifest]) -> Iterator[Finding]:
+    """Names the pods that a former device plugin has left on the agent's nodes."""
+    others = (pod for pod in _on(served, pods) if pod.spec.scheduler_name != names.WHOLE_GPU_SCHEDULER)
+    for pod in filter(_asks_for_a_whole_gpu, others):
         namespace, name = pod.metadata.namespace, pod.metadata.name
-        message = f"Pod {namespace}/{name} has a whole GPU on {pod.spec.node_name}, so MIG stays off there"
+        message = f"Pod {namespace}/{name} has a device plugin's GPU on {pod.spec.node_name}, which is the agent's node"
         yield Finding("whole-gpus", "failure", message, f"Let it end, or: kubectl -n {namespace} delete pod {name}")
 
 

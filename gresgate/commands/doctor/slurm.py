@@ -1,18 +1,21 @@
 """Checks of Slurm, through slurmrestd and, for what that does not tell, through scontrol."""
 
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import jwt
 
-from gresgate.commands.doctor import slurm_slices, slurm_tenants
+from gresgate.commands.doctor import slurm_loans, slurm_slices, slurm_tenants
 from gresgate.commands.doctor.findings import Finding
-from gresgate.commands.doctor.slurm_nodes import shared_nodes
+from gresgate.commands.doctor.slurm_gres_conf import gres_conf
+from gresgate.commands.doctor.slurm_nodes import common_nodes
 from gresgate.commands.doctor.slurm_setup import MANUAL, Setup, configuration_from_scontrol
-from gresgate.commands.doctor.slurm_tuning import accounting, tuning
+from gresgate.commands.doctor.slurm_tuning import accounting, epilog, tuning
 from gresgate.config import SlurmSettings
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.node import Node
 from gresgate.core.slurm.nodes import NodeMap
 from gresgate.slurm.api import SlurmError
@@ -29,12 +32,23 @@ _NEW_TOKEN = f"Make a new one as SlurmUser with `scontrol token lifespan=2592000
 _UPGRADE = f"gresgate needs Slurm {OLDEST_RELEASE} or later"
 
 
-async def slurm(settings: SlurmSettings, nodes: Sequence[Node], carved: Collection[str]) -> AsyncIterator[Finding]:
-    if settings.backend != "rest":
-        yield Finding("slurm", "skipped", "Only slurmrestd can be checked", "Try `sinfo` where gresgate runs.")
-        for finding in tuning(await configuration_from_scontrol(settings.timeout_seconds), settings):
+async def slurm(settings: SlurmSettings, nodes: Sequence[Node], records: Sequence[GpuNode]) -> AsyncIterator[Finding]:
+    shared = [record for record in records if record.spec.slurm and record.spec.slurm.slurmd_start_time]
+    for finding in slurm_loans.loan_settings(settings, [record.key for record in shared if record.spec.on_demand]):
+        yield finding
+    if settings.backend == "rest":
+        async for finding in _through_slurmrestd(settings, nodes, records):
             yield finding
         return
+    yield Finding("slurm", "skipped", "Only slurmrestd can be checked", "Try `sinfo` where gresgate runs.")
+    configuration = await configuration_from_scontrol(settings.timeout_seconds)
+    for finding in (*tuning(configuration, settings), *epilog(configuration, [record.key for record in shared])):
+        yield finding
+
+
+async def _through_slurmrestd(
+    settings: SlurmSettings, nodes: Sequence[Node], records: Sequence[GpuNode]
+) -> AsyncIterator[Finding]:
     try:
         token = _token(settings)
     except SlurmError as error:
@@ -60,21 +74,27 @@ async def slurm(settings: SlurmSettings, nodes: Sequence[Node], carved: Collecti
         yield token
         served = f"Slurm {cluster.release} and " if cluster.release else ""
         yield Finding("slurm", "ok", f"{settings.url} answers, with {served}API v0.0.{api.version}")
-        async for finding in _setup(api.transport, settings, cluster, mapped, carved):
+        async for finding in _setup(api.transport, settings, cluster, mapped, records):
             yield finding
 
 
 async def _setup(
-    transport: Transport, settings: SlurmSettings, cluster: Cluster, mapped: NodeMap, carved: Collection[str]
+    transport: Transport, settings: SlurmSettings, cluster: Cluster, mapped: NodeMap, records: Sequence[GpuNode]
 ) -> AsyncIterator[Finding]:
     configuration = await _configuration(transport, cluster, settings.timeout_seconds)
-    setup = Setup(settings, mapped, {}, configuration)
-    for finding in (*shared_nodes(setup, carved), *tuning(configuration, settings)):
+    named = {mapped.slurm_names[record.key]: record for record in records if record.key in mapped.slurm_names}
+    setup = Setup(settings, mapped, {}, configuration, named)
+    for finding in (
+        *common_nodes(setup),
+        *tuning(configuration, settings),
+        *epilog(configuration, setup.shared_with_slurmd),
+        *gres_conf(setup, cluster.name),
+    ):
         yield finding
     if cluster.has_accounting:
         yield accounting(configuration, [gres for gres in ("gpu", settings.mig_gres) if setup.nodes_with(gres)])
     try:
-        setup = Setup(settings, mapped, await read_partitions(transport), configuration)
+        setup = replace(setup, partitions=await read_partitions(transport))
     except SlurmError as error:
         fix = "See that slurmdbd runs, which slurmrestd needs to list partitions." if cluster.has_accounting else ""
         yield Finding("slurm-partitions", "failure", str(error), fix or "See that slurmctld runs.")
@@ -82,6 +102,8 @@ async def _setup(
         return
     async for finding in slurm_tenants.tenants(setup, partial(try_job, transport)):
         yield finding
+    if settings.loans and setup.lending:
+        yield await slurm_loans.try_a_loan(setup, partial(try_job, transport), settings.loans)
     if setup.nodes_with(settings.mig_gres):
         yield await _slices(transport, cluster, setup)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gresgate.config import SlurmSettings
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.slurm.nodes import NodeMap
 from gresgate.slurm.inspection import Partition
 from gresgate.slurm.trial import Accepted, Rejected, Request
@@ -25,6 +26,20 @@ class Setup:
     nodes: NodeMap
     partitions: Mapping[str, Partition]
     configuration: Mapping[str, str]  # empty if it could not be read
+    records: Mapping[str, GpuNode]  # by name in Slurm
+
+    @property
+    def shared(self) -> dict[str, GpuNode]:
+        """The nodes whose whole GPUs the agent hands out."""
+        return {name: record for name, record in self.records.items() if record.spec.whole_gpus}
+
+    @property
+    def shared_with_slurmd(self) -> dict[str, GpuNode]:
+        return {name: record for name, record in self.shared.items() if not self.nodes.slurm_nodes[name].external}
+
+    @property
+    def lending(self) -> set[str]:
+        return {name for name, record in self.shared_with_slurmd.items() if record.spec.on_demand}
 
     def nodes_with(self, gres: str, partition: str = "") -> set[str]:
         """Returns the nodes with this GRES that Kubernetes has too. With no partition, it looks in all."""
@@ -33,6 +48,9 @@ class Setup:
 
     def units(self, node: str, gres: str) -> int:
         return sum(item.units for item in self.nodes.slurm_nodes[node].gres if item.name == gres)
+
+    def gpu_types(self, node: str) -> list[str]:
+        return [item.type for item in self.nodes.slurm_nodes[node].gres if item.name == "gpu"]
 
     def as_placeholder(self, request: Request, nodes: set[str]) -> Request:
         """Keeps the job to `nodes`. It is a batch job, unless none of them runs slurmd."""

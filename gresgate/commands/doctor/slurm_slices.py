@@ -47,8 +47,10 @@ async def slices_are_for_pods(setup: Setup, try_job: TryJob, associations: Seque
 
 
 def _others(setup: Setup, associations: Sequence[Association] | None) -> list[Association]:
-    """Returns the users who are no tenants. root and SlurmUser are left out, for no partition bars them."""
+    """Returns the users whose jobs are not gresgate's. root and SlurmUser are left out, for no partition bars them."""
     exempt = {"root", setup.settings.user, *(tenant.user for tenant in setup.settings.tenants.values())}
+    if setup.settings.loans:
+        exempt.add(setup.settings.loans.user)
     if associations is None:
         return [Association(user) for user in _SYSTEM_USERS if user not in exempt][:1]
     return [association for association in associations if association.user not in exempt]
@@ -92,6 +94,10 @@ def _fix(setup: Setup, request: Request, accounting: bool) -> str:
         return (
             f"Run `sacctmgr modify account root {limit}`, give the tenants' users a limit of their own, and clear any "
             f"that {request.user} has. See {MANUAL}."
+        )
+    if setup.lending & setup.partitions[request.partition].nodes:
+        return (
+            f"A lending node is there for sbatch jobs too, so only accounting can keep them from slices. See {MANUAL}."
         )
     return (
         f"In slurm.conf, take the carved nodes out of partition {request.partition}, and into one of their own with "

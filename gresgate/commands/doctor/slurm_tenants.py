@@ -109,16 +109,24 @@ class _TenantCheck:
         A site may refuse jobs without GPUs, so only a partition with none is tried without.
         """
         kinds = ("gpu", self._setup.settings.mig_gres) if self._tenant.mig == "Dynamic" else ("gpu",)
-        return [gres for gres in kinds if self._setup.nodes_with(gres, partition)] or [""]
+        return [gres for gres in kinds if self._nodes_with(gres, partition)] or [""]
+
+    def _nodes_with(self, gres: str, partition: str) -> set[str]:
+        """Returns the nodes for the tenant's pods. Its whole GPUs come from the agent or from a plugin, never both."""
+        nodes, shared = self._setup.nodes_with(gres, partition), self._setup.shared.keys()
+        if gres != "gpu":
+            return nodes
+        return nodes & shared if self._tenant.whole_gpus == "Agent" else nodes - shared
 
     async def _try(self, choice: Choice, gres: str) -> Accepted | Rejected:
-        if not (nodes := self._setup.nodes_with(gres, choice.partition)):
+        if not (nodes := self._nodes_with(gres, choice.partition)):
             return Rejected(trial.NO_SUCH_NODES, "None of the partition's nodes is a node of Kubernetes")
         if (choice, gres) not in self._tried:
+            is_isolated = gres == "gpu" and self._tenant.whole_gpus != "Agent"
             resources = NodeResources(
                 mebibytes=self._tenant.default_memory or 0,
                 gres=(Gres(gres, "", 1),) if gres else (),
-                isolation=self._tenant.isolation if gres == "gpu" else "None",
+                isolation=self._tenant.isolation if is_isolated else "None",
             )
             request = Request(self._tenant.user, *choice, resources=resources, minutes=self._minutes)
             self._tried[choice, gres] = await self._try_job(self._setup.as_placeholder(request, nodes))

@@ -7,6 +7,7 @@ from gresgate.commands.doctor.findings import Finding, some
 from gresgate.commands.doctor.slurm_setup import MANUAL
 from gresgate.config import SlurmSettings
 
+EPILOG_SECONDS = 120  # how long deploy/slurm/gresgate-epilog waits, unless it is told otherwise
 UNREAD = "slurmrestd serves slurm.conf only from Slurm 26.05 on, and no scontrol here answers for this cluster"
 
 
@@ -31,7 +32,8 @@ def tuning(configuration: Mapping[str, str], settings: SlurmSettings) -> Iterato
         fix = "Add batch_sched_delay=0 to SchedulerParameters."
         yield Finding("slurm-delay", "warning", "Each job waits for up to 3 s before it is scheduled", fix)
     yield from _prolog(configuration)
-    labelled = [namespace for namespace, tenant in settings.tenants.items() if tenant.isolation == "MCS"]
+    isolated = {name: t for name, t in settings.tenants.items() if t.whole_gpus != "Agent" or t.mig == "Static"}
+    labelled = [namespace for namespace, tenant in isolated.items() if tenant.isolation == "MCS"]
     if labelled and configuration.get("MCSPlugin") != "mcs/label":
         message = f"Slurm ignores the MCS label of {some(labelled)}, so an sbatch job may get a pod's GPU"
         yield Finding("slurm-mcs", "failure", message, "Set MCSPlugin=mcs/label in slurm.conf, or isolation: User.")
@@ -47,6 +49,28 @@ def _prolog(configuration: Mapping[str, str]) -> Iterator[Finding]:
     else:
         fix = "In slurm.conf, give PrologFlags the flag Alloc, and not NoHold."
         yield Finding("slurm-prolog", "warning", "A pod can start while its node's Prolog still runs", fix)
+
+
+def epilog(configuration: Mapping[str, str], nodes: Collection[str]) -> Iterator[Finding]:
+    """Checks that slurm.conf has room for the fence of these nodes. Whose Epilog it is, only their agents can tell."""
+    if not nodes:
+        return
+    check = "slurm-epilog"
+    timeout = re.match(r"\d+", configuration.get("EpilogTimeout") or configuration.get("PrologEpilogTimeout", ""))
+    if not configuration:
+        fix = f"Run this where scontrol works, or see that no timeout ends an Epilog within {EPILOG_SECONDS} s."
+        yield Finding(check, "skipped", UNREAD, fix)
+    elif configuration.get("Epilog", "") in ("", "(null)"):
+        message = f"slurm.conf has no Epilog, so Slurm may hand on a GPU of {some(nodes)} that is still in use"
+        yield Finding(check, "failure", message, f"Install gresgate's as in {MANUAL}.")
+    elif timeout and 0 < int(timeout[0]) <= EPILOG_SECONDS:
+        message = (
+            f"Slurm ends an Epilog and drains its node after {timeout[0]} s, and gresgate's may take {EPILOG_SECONDS}"
+        )
+        fix = f"In slurm.conf, raise EpilogTimeout, or else PrologEpilogTimeout, to {EPILOG_SECONDS + 60} or more."
+        yield Finding(check, "warning", message, fix)
+    else:
+        yield Finding(check, "ok", "slurm.conf has an Epilog, and gives it time")
 
 
 def accounting(configuration: Mapping[str, str], gres: Collection[str]) -> Finding:

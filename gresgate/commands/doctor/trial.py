@@ -24,7 +24,7 @@ from gresgate.kube.client import Kube
 from gresgate.kube.errors import BadRequest, Denied, NotFound
 
 _POLL_SECONDS = 0.25
-_BUSY = (Reason.SLURM_PENDING, Reason.NO_SLICE_FREE)
+_BUSY = (Reason.SLURM_PENDING, Reason.NO_SLICE_FREE, Reason.NO_GPU_FREE, Reason.LOAN_PENDING, Reason.LOANS_AT_LIMIT)
 
 
 class Trial(NamedTuple):
@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 async def run_pods(kube: Kube, settings: Settings, nodes: Sequence[Node], trial: Trial) -> AsyncIterator[Finding]:
     managed = await kube.all(paths.NAMESPACES, Resource, labelSelector=f"{names.MANAGED}=true")
-    records = [record for record in await kube.all(paths.GPU_NODES, GpuNode) if record.spec.carve]
+    records = await kube.all(paths.GPU_NODES, GpuNode)
     wanted = list(_paths(settings, [namespace.key for namespace in managed], nodes, records))
     if not wanted:
         yield Finding("trial-pod", "skipped", "No managed namespace has a GPU to ask for", "Add a tenant or a GpuPool.")
@@ -51,7 +51,8 @@ def _paths(
 ) -> Iterator[tuple[str, str]]:
     """Yields the namespace and the resource of each pod to try.
 
-    Those are each tenant's whole GPUs and slices, and the slices outside Slurm for one other namespace.
+    Those are each tenant's whole GPUs and slices, and outside Slurm, the slices and the agent's whole GPUs for one
+    namespace each.
     """
     in_slurm = [node for node in nodes if is_slurms(node)]
     whole = [name for node in in_slurm for name in names.WHOLE_GPUS if node.allocatable.get(name)][:1]
@@ -59,13 +60,22 @@ def _paths(
     for namespace in managed:
         if tenant := settings.tenant(namespace):
             slices = static if tenant.mig == "Static" else _smallest_slice(records, in_slurm=True)
-            yield from ((namespace, resource) for resource in (*whole, *slices))
-    for namespace in [name for name in managed if name != settings.namespace and not settings.tenant(name)][:1]:
+            gpus = _agents_gpu(records, in_slurm=True) if tenant.whole_gpus == "Agent" else whole
+            yield from ((namespace, resource) for resource in (*gpus, *slices))
+    others = [name for name in managed if name != settings.namespace and not settings.tenant(name)]
+    for namespace in others[:1]:
         yield from ((namespace, resource) for resource in _smallest_slice(records, in_slurm=False))
+    for namespace in [name for name in others if name in settings.whole_gpu_namespaces][:1]:
+        yield from ((namespace, resource) for resource in _agents_gpu(records, in_slurm=False))
+
+
+def _agents_gpu(records: Sequence[GpuNode], in_slurm: bool) -> list[str]:
+    return [names.NVIDIA_GPU for record in records if record.spec.whole_gpus and record.spec.in_slurm is in_slurm][:1]
 
 
 def _smallest_slice(records: Sequence[GpuNode], in_slurm: bool) -> list[str]:
-    models = (model for record in records if record.spec.in_slurm is in_slurm for model in record.status.models)
+    carving = (record for record in records if record.spec.has_slices and record.spec.in_slurm is in_slurm)
+    models = (model for record in carving for model in record.status.models)
     profiles = sorted((profile for model in models for profile in model.profiles), key=lambda p: (p.size, len(p.name)))
     return [names.MIG_PREFIX + profile.name for profile in profiles[:1]]
 
