@@ -1,9 +1,6 @@
-"""Plays storms, and prints a line for each.
+"""Plays storms, and prints a line for each."""
 
-python -m tests.simulation FIRST COUNT          plays every seed, and ends by listing those that broke a promise
-python -m tests.simulation FIRST COUNT MUTANT…  plays each mutant's storms until one breaks a promise
-"""
-
+import argparse
 import gc
 import os
 import sys
@@ -11,17 +8,22 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from tests.simulation import fleet_mutants, sharing_mutants
 from tests.simulation.clock import run_in_virtual_time
-from tests.simulation.mutants import MUTANTS, mutated
+from tests.simulation.fleet_storm import FleetStorm
+from tests.simulation.mutants import mutated
 from tests.simulation.promises import Broken
-from tests.simulation.storm import Storm
+from tests.simulation.sharing_storm import SharingStorm
+
+STORMS = {"fleet": FleetStorm, "sharing": SharingStorm}
+MUTANTS = {"fleet": fleet_mutants.MUTANTS, "sharing": sharing_mutants.MUTANTS}  # by the storm that catches them
 
 
-def play(seed, favoured=()):
+def play(kind, seed, favoured=()):
     """Returns whether every promise was kept, and a line that says how it went."""
 
     async def storm(folder):
-        return await Storm(seed, Path(folder), favoured).run()
+        return await STORMS[kind](seed, Path(folder), favoured).run()
 
     try:
         with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
@@ -33,33 +35,40 @@ def play(seed, favoured=()):
         return False, f"seed {seed}: {error!r}"
 
 
-def play_all(seeds):
+def play_all(kind, seeds):
     broken = []
     for seed in seeds:
-        kept, line = play(seed)
+        kept, line = play(kind, seed)
         print(line, flush=True)
         broken += [] if kept else [seed]
     if broken:
         sys.exit(f"broken seeds: {broken}")
 
 
-def hunt(mutant, seeds):
+def hunt(kind, name, seeds):
+    mutant = MUTANTS[kind][name]
     with mutated(mutant):
-        outcomes = (play(seed, MUTANTS[mutant].favoured.split()) for seed in seeds)
-        print(f"{mutant}: {next((line for kept, line in outcomes if not kept), 'not caught')}", flush=True)
+        outcomes = (play(kind, seed, mutant.favoured.split()) for seed in seeds)
+        print(f"{name}: {next((line for kept, line in outcomes if not kept), 'not caught')}", flush=True)
 
 
-def main(first, count, *mutants):
+def main():
+    parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
+    parser.add_argument("--storm", choices=STORMS, default="fleet", help="the kind of storm")
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int, help="how many seeds")
+    parser.add_argument("mutants", nargs="*", help="each is played until a seed breaks a promise")
+    arguments = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":  # sets of strings must iterate in the same order every time
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     gc.freeze()
     gc.set_threshold(100_000)  # at its default the collector takes a fifth of the time
-    seeds = range(int(first), int(first) + int(count))
-    for mutant in mutants:
-        hunt(mutant, seeds)
-    if not mutants:
-        play_all(seeds)
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    for name in arguments.mutants:
+        hunt(arguments.storm, name, seeds)
+    if not arguments.mutants:
+        play_all(arguments.storm, seeds)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

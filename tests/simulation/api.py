@@ -187,7 +187,7 @@ class Client(Kube):
         try:
             while event := await queue.get():
                 if weather.happens(weather.lag):
-                    weather.has_lagged = True
+                    weather.pods_have_lagged |= plural == "pods"
                     await asyncio.sleep(weather.rng.uniform(0, 12))
                     if weather.happens(0.3):
                         raise Expired("the events in between are lost")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from gresgate.core import names
 from tests.simulation.clock import now
-from tests.simulation.manifests import is_live, limits, name_of, node_of, profile_of, uid
+from tests.simulation.manifests import is_gresgates, is_live, limits, name_of, node_of, profile_of, uid
 from tests.simulation.scheduler import repels, why_refused
 
 WIDGET = "example.com/widget"  # a resource that kube-scheduler counts, and gresgate knows nothing of
@@ -20,6 +20,13 @@ REFUSED_START_SECONDS = 600 + START_SECONDS
 
 # The memory slots that each profile takes on an H100, and where it may start.
 _PLACES = {"1g.10gb": (1, range(7)), "2g.20gb": (2, (0, 2, 4)), "3g.40gb": (4, (0, 4)), "7g.80gb": (8, (0,))}
+
+
+def has_place(profile, allocations):
+    """Says whether the profile fits beside these allocations on one GPU."""
+    taken = {slot for piece in allocations for slot in range(piece["start"], piece["start"] + piece["size"])}
+    size, starts = _PLACES[profile]
+    return any(taken.isdisjoint(range(start, start + size)) for start in starts)
 
 
 class Room:
@@ -71,16 +78,14 @@ class Room:
         in_use = {pod["metadata"]["labels"].get(names.JOB) for pod in self._bound}  # a gang's job keeps all its nodes
         is_ours = self._world.promises.is_ours
         jobs = [job for job in slurm.holders()[name] if job.over or not is_ours(job) or str(job.id) in in_use]
-        return len(jobs) < slurm.nodes[name].gres.units
+        return len(jobs) < slurm.nodes[name].gres[0].units
 
     def _has_slots(self, name, profile, neighbours):
         if not self._world.machines[name].is_carved:
             return False
         record, owners = self._world.api.find("gpunodes", name) or {"spec": {}}, set(map(uid, neighbours))
         held = [piece for piece in record["spec"].get("allocations", ()) if piece["pod"]["uid"] in owners]
-        taken = {slot for piece in held for slot in range(piece["start"], piece["start"] + piece["size"])}
-        size, starts = _PLACES[profile]
-        return any(taken.isdisjoint(range(start, start + size)) for start in starts)
+        return has_place(profile, held)
 
 
 class EmptyRoom(Room):
@@ -99,8 +104,8 @@ class EmptyRoom(Room):
 class Deadlines:
     """A clock runs for each orphan and for each pod that fits. It is reset when the pod is no longer either."""
 
-    def __init__(self, world):
-        self._world = world
+    def __init__(self, world, room):
+        self._world, self._room = world, room
         self._orphaned_since, self._fitting_since = {}, {}
         self._short_gangs = set()  # their jobs, each of which keeps its nodes a while for a pod to replace the lost one
         self._judged = None
@@ -122,7 +127,7 @@ class Deadlines:
             hold(5, now() - since <= seconds + needs_job * for_gangs, f"pod {name} fits, and does not start in time")
 
     def _judge(self, pods):
-        room, ours = Room(self._world, pods), [pod for pod in pods if pod["spec"]["schedulerName"] == names.SCHEDULER]
+        room, ours = self._room(self._world, pods), list(filter(is_gresgates, pods))
         orphans = [name_of(pod) for pod in ours if is_live(pod) and not self._world.promises.job_runs(pod)]
         fitting = [
             (

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
 from gresgate.agent.carver import Carver
 from gresgate.agent.holdings import Claim
@@ -15,14 +16,22 @@ from tests.simulation.api import Client
 from tests.simulation.scheduler import HOSTNAME
 
 
+class Container(NamedTuple):
+    """A running pod, and what its device files open."""
+
+    pod: dict
+    instances: list
+    gpus: list
+
+
 class Machine:
-    def __init__(self, world, node):
-        self._world, self.name, self.is_carved = world, node.name, node.gpus == "carved"
-        self.hardware = EmulatedGpus(node.name, MODELS["h100-80gb"], node.count)
-        self.containers = {}  # the pod, and the instances that it was started on, by its UID
+    def __init__(self, world, node, hardware=None):
+        self._world, self.name, self.is_carved = world, node.name, node.gpus != "whole"
+        self.hardware = hardware or EmulatedGpus(node.name, MODELS["h100-80gb"], node.count)
+        self.containers = {}  # by the pod's UID
         self.client = Client(world.api, "agent", world.weather)
         self._agent = self._agent_task = None
-        self._pods, self._boots, self._up = {}, 0, False
+        self._pods, self.boots, self._up = {}, 0, False
         resources = {node.resource: node.count} if node.gpus == "whole" else {}
         metadata = {"name": node.name, "labels": node.labels | {HOSTNAME: node.name}}
         status = {"allocatable": resources, "conditions": [{"type": "Ready", "status": "False"}]}
@@ -30,12 +39,12 @@ class Machine:
         self.boot()
 
     def boot(self):
-        self._boots += 1
+        self.boots += 1
         self.hardware.reload_driver(renumber=True)
         self._up, self._host = True, host.boot(self._world.folder / self.name) if self.is_carved else None
         if self._host:
-            (self._host.proc / "sys/kernel/random/boot_id").write_text(str(self._boots))
-        self._report("True", nodeInfo={"bootID": str(self._boots), "containerRuntimeVersion": host.RUNTIME})
+            (self._host.proc / "sys/kernel/random/boot_id").write_text(str(self.boots))
+        self._report("True", nodeInfo={"bootID": str(self.boots), "containerRuntimeVersion": host.RUNTIME})
         self.start_agent()
         for pod in self._world.api.all("pods"):
             self.notice(pod)
@@ -50,8 +59,14 @@ class Machine:
 
     def start_agent(self):
         if self._up and self._host and not self._agent:
-            self._agent = Agent(self.client, self.name, Carver(self.hardware, self._host))
-            self._agent_task = self._world.spawn(self._agent.run())
+            self._agent = Agent(self.client, self.name, self._carver())
+            self._agent_task = self._world.spawn(self._run_agent())
+
+    def _carver(self):
+        return Carver(self.hardware, self._host)
+
+    async def _run_agent(self):
+        await self._agent.run()
 
     def stop_agent(self):
         if self._agent:
@@ -89,15 +104,16 @@ class Machine:
                     prepared = [await self._agent.prepare(claim) for claim in claims]
                     devices = [host.device_paths(self._host, i) for by_name in prepared for i in by_name.values()]
                     if None not in devices:
-                        self.containers[pod["metadata"]["uid"]] = pod, self._instances(set().union(*devices))
+                        self.containers[pod["metadata"]["uid"]] = self._container(pod, set().union(*devices))
                         world.promises.on_start(self, pod)
                         world.write("PATCH", world.path_of(pod) + "/status", {"status": {"phase": "Running"}})
                         return
             await asyncio.sleep(2)
 
-    def _instances(self, device_paths):
-        instances = (instance for gpu in self.hardware.gpus for instance in gpu.instances)
-        return [i for i in instances if i.devices and device_paths >= {device.path for device in i.devices}]
+    def _container(self, pod, device_paths):
+        gpus = [gpu for gpu in self.hardware.gpus if f"/dev/nvidia{gpu.minor}" in device_paths]
+        instances = (instance for gpu in gpus for instance in gpu.instances if instance.devices)
+        return Container(pod, [i for i in instances if device_paths >= {device.path for device in i.devices}], gpus)
 
     def _report(self, ready, **more):
         status = {"conditions": [{"type": "Ready", "status": ready}], **more}

@@ -23,8 +23,16 @@ def is_live(pod):
     return bool(node_of(pod)) and not has_finished(pod)
 
 
+def is_gresgates(pod):
+    return pod["spec"]["schedulerName"] in names.SCHEDULERS
+
+
 def limits(pod):
     return pod["spec"]["containers"][0]["resources"]["limits"]
+
+
+def whole_gpus_of(pod):
+    return limits(pod).get(names.NVIDIA_GPU, 0)
 
 
 def profile_of(pod):

@@ -9,6 +9,7 @@ from gresgate.lab.cloud.state import ZONE, GkeError
 from gresgate.lab.slurm.sim_cluster import Rejected, SimJob
 from gresgate.providers.api import Busy, CloudError, as_labels, tags_in
 from gresgate.slurm.api import Refused, SlurmError
+from tests.simulation.clock import now
 from tests.simulation.network import Link
 
 # Neither has conditional writes, so their requests are taken to arrive within the client's timeout.
@@ -53,6 +54,7 @@ class FirstSlurmClient:
         job = SimJob(
             spec.user, comment=str(spec.tag), node_count=spec.nodes, gres=spec.seat.gres, excluded=set(spec.excluded)
         )
+        job.minutes = spec.settings.timelimit
         return await self._call(lambda: self._cluster.submit(job), writes=True)
 
     async def exclude(self, job, nodes):
@@ -72,7 +74,7 @@ class FirstSlurmClient:
 
     def _node(self, name):
         node = self._cluster.nodes[name]
-        return SlurmNode(name, frozenset(["DRAIN"] if node.reason else []), (node.gres,), node.reason)
+        return SlurmNode(name, frozenset(["DRAIN"] if node.reason else []), node.gres, node.reason)
 
     async def nodes(self):
         return await self._call(lambda: {name: self._node(name) for name in self._cluster.nodes})
@@ -95,6 +97,24 @@ class SlurmClient(FirstSlurmClient):
         if job.phase is not Phase.RUNNING:
             raise Refused("it runs no script")
         await self._end(job, "FAILED" if exit_code else "COMPLETED")
+
+
+class SharingSlurmClient(SlurmClient):
+    """Also gives what sharing a node GPU by GPU rests on."""
+
+    def _described(self, job):
+        has_been_tried = job.state == "PENDING" and now() > job.submitted + 1
+        return replace(
+            super()._described(job),
+            reason="Resources" if has_been_tried else "None",
+            start_time=int(job.started),
+            end_time=self._cluster.end_time_of(job),
+            preempted=bool(job.preempted),
+            gpus=self._cluster.gpus_of(job),
+        )
+
+    def _node(self, name):
+        return replace(super()._node(name), slurmd_start_time=self._cluster.nodes[name].slurmd_start_time)
 
 
 class CloudClient:

@@ -9,13 +9,18 @@ from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.slurm.jobs import Tag
 from tests.simulation.clock import now
-from tests.simulation.manifests import is_live, node_of, uid
+from tests.simulation.manifests import is_gresgates, is_live, node_of, profile_of, uid
 
+BORROWER = "borrower"  # the Slurm user of loans
 BIND_IN_FLIGHT = 60  # a bind reads the job, and then its reply and its Binding may both stall
 
 
 class Broken(Exception):
     pass
+
+
+def is_loan(job):
+    return job.user == BORROWER
 
 
 def _annotation(pod, key):
@@ -29,6 +34,7 @@ class Promises:
         self._ran = {}  # when a run of a job was last seen on a node
         self._runs = {}  # the job, and its restart count, under which each pod was bound
         self._slice_pods = Counter()  # how many each namespace has had
+        self._allotted = set()  # the pods that have had an allocation
         world.api.observers.append(self.on_change)
 
     def hold(self, number, condition, what):
@@ -39,7 +45,7 @@ class Promises:
         if plural == "gpunodes":
             self._check_ledger(old and msgspec.convert(old, GpuNode), new and msgspec.convert(new, GpuNode))
         if plural == "pods" and actor == "gresgate":
-            self.hold(7, old["spec"]["schedulerName"] == names.SCHEDULER, "a stranger's pod was changed")
+            self.hold(7, is_gresgates(old), "a stranger's pod was changed")
             if new is None or new["metadata"].get("deletionTimestamp") != old["metadata"].get("deletionTimestamp"):
                 self._check_deletion(old)
             elif new["spec"].get("nodeName") and not old["spec"].get("nodeName"):
@@ -61,18 +67,16 @@ class Promises:
         self._asked[pod.key].append(now())
 
     def on_start(self, machine, pod):
-        instances = machine.containers[uid(pod)][1]
-        self.hold(
-            1, len(instances) == len(pod["spec"].get("resourceClaims", ())), "a container started without its slice"
-        )
-        everyone = [instance for _, held in machine.containers.values() for instance in held]
+        instances = machine.containers[uid(pod)].instances
+        self.hold(1, len(instances) == bool(profile_of(pod)), "a container started without its slice")
+        everyone = [instance for container in machine.containers.values() for instance in container.instances]
         self.hold(1, not any(a.overlaps(b) for a, b in combinations(everyone, 2)), "two containers share a slice")
 
     def on_tick(self):
         self.note_running_jobs()
         for machine in self._world.machines.values():
             real = [id(instance) for gpu in machine.hardware.gpus for instance in gpu.instances]
-            used = (instance for _, held in machine.containers.values() for instance in held)
+            used = (instance for container in machine.containers.values() for instance in container.instances)
             self.hold(1, all(id(instance) in real for instance in used), "a running container lost its slice")
 
     def note_running_jobs(self):
@@ -97,6 +101,7 @@ class Promises:
         allocations = new.spec.allocations if new else ()
         self.hold(1, not any(a.overlaps(b) for a, b in combinations(allocations, 2)), "two allocations overlap")
         for added in set(allocations) - set(old.spec.allocations if old else ()):
+            self._allotted.add(added.pod)
             others = (piece for piece in new.status.slices if piece.pod_uid != added.pod.uid)
             self.hold(1, not any(map(added.overlaps, others)), "a slice was allotted over one that still exists")
 
@@ -112,9 +117,10 @@ class Promises:
         if (spec := api.find("gpupools", gpu_pool)["spec"]).get("mig") == "Dynamic":
             nodes = sum(claim["spec"]["gpuPool"] == gpu_pool for claim in api.all("nodepoolclaims"))
             pods = sum(self._slice_pods[namespace] for namespace in spec["provision"]["namespaces"])
-            # A leader whose watch on pods lags may buy a second node for a pod that has had its first.
-            is_due = nodes <= pods or (pods and self._world.weather.has_lagged)
-            self.hold(7, is_due, f"GpuPool {gpu_pool} buys more nodes than its namespaces have had pods")
+            # To a leader whose watch on pods lags, a pod that has had its slice and ended may still seem to wait.
+            if self._world.weather.pods_have_lagged:
+                pods += sum(pod.namespace in spec["provision"]["namespaces"] for pod in self._allotted)
+            self.hold(7, nodes <= pods, f"GpuPool {gpu_pool} buys more nodes than its namespaces have had pods")
 
     def _check_binding(self, pod):
         for claim in self._world.api.all("nodepoolclaims"):
@@ -136,13 +142,17 @@ class Promises:
     def _check_deletion(self, pod):
         self.hold(2, is_live(pod), "an unbound or finished pod was deleted")
         reason = next(c["reason"] for c in pod["status"]["conditions"] if c["type"] == "DisruptionTarget")
-        self.hold(3, reason == "GangTimedOut" or not self.job_runs(pod), f"a healthy pod was deleted: {reason}")
+        self.hold(3, self._may_be_deleted(pod, reason), f"a healthy pod was deleted: {reason}")
+
+    def _may_be_deleted(self, pod, reason):
+        return reason == "GangTimedOut" or not self.job_runs(pod)
 
     def job_runs(self, pod):
-        job, restarts = self._runs.get(uid(pod), (None, 0))
-        return job is None or (
-            self._world.slurm.jobs.get(job.id) is job and (job.state, job.restarts) == ("RUNNING", restarts)
-        )
+        return uid(pod) not in self._runs or self._still_runs(*self._runs[uid(pod)])
+
+    def _still_runs(self, job, restarts):
+        is_known = self._world.slurm.jobs.get(job.id) is job
+        return is_known and (job.state, job.restarts) == ("RUNNING", restarts) and not job.preempted
 
     def check_at_rest(self):
         """Once faults have stopped, and things have had time to settle."""
@@ -160,7 +170,7 @@ class Promises:
             pod["metadata"]["labels"].get(names.JOB) for pod in api.all("pods") if pod["status"]["phase"] != "Succeeded"
         }
         for job in self._our_jobs():
-            self.hold(4, str(job.id) in named, f"job {job.id} has no pod: {job.comment}")
+            self.hold(4, str(job.id) in named or is_loan(job), f"job {job.id} has no pod: {job.comment}")
 
     def check_nothing_is_left(self):
         world = self._world

@@ -13,7 +13,7 @@ from gresgate.reconcilers.leader import lead
 from gresgate.runtime.work import run_all
 from tests.simulation.api import Client
 from tests.simulation.clock import now
-from tests.simulation.outside import CloudClient, SlurmClient
+from tests.simulation.outside import CloudClient
 
 
 class Replica:
@@ -23,7 +23,7 @@ class Replica:
         self._world, self._tasks, self.leads = world, [], False
         self.clients = (
             Client(world.api, "gresgate", world.weather, self._wrote),
-            *(kind(world, self._wrote) for kind in (SlurmClient, CloudClient)),
+            *(kind(world, self._wrote) for kind in (world.slurm_client, CloudClient)),
         )
         self.start()
 
@@ -39,6 +39,7 @@ class Replica:
     def lead(self):
         _, slurm, cloud = self.clients
         settings, self.leads = self._world.settings, True
+        self._world.has_had_two_leaders |= any(other.leads for other in self._world.replicas if other is not self)
         if self._tasks:
             self._term = self._world.spawn(lead(self._cluster, settings.slurm and slurm, {"GKE": cloud}, settings))
             self._tasks.append(self._term)

@@ -10,7 +10,7 @@ from gresgate.core import names
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.pod import Pod
 from gresgate.extender.choice import Unfit
-from tests.simulation.manifests import is_live, limits, name_of, node_of, uid
+from tests.simulation.manifests import is_gresgates, is_live, limits, name_of, node_of, uid
 
 HOSTNAME = "kubernetes.io/hostname"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -32,14 +32,23 @@ def why_refused(pod, node, neighbours):
         return "node(s) didn't match Pod's node affinity/selector"
     for resource, wanted in limits(pod).items():
         used = sum(limits(other).get(resource, 0) for other in neighbours)
-        is_ignored = resource.startswith(names.MIG_PREFIX)  # as the chart configures it
-        if not is_ignored and used + wanted > node["status"]["allocatable"].get(resource, 0):
+        if not _is_ignored(resource, spec["schedulerName"]) and used + wanted > node["status"]["allocatable"].get(
+            resource, 0
+        ):
             return f"Insufficient {resource}"
     if any(repels(pod, other) for other in neighbours):
         return "node(s) didn't match pod anti-affinity rules"
     if any(repels(other, pod) for other in neighbours):
         return "node(s) didn't satisfy existing pods anti-affinity rules"
     return None
+
+
+def _is_ignored(resource, scheduler):
+    """As the chart configures the two profiles."""
+    return resource.startswith(names.MIG_PREFIX) or (resource, scheduler) == (
+        names.NVIDIA_GPU,
+        names.WHOLE_GPU_SCHEDULER,
+    )
 
 
 def _matches_affinity(spec, labels):
@@ -77,7 +86,7 @@ class Scheduler:
     def on_change(self, plural, old, new):
         if plural == "pods" and (refused := self._refused.get(uid(new or old))):
             refused[2].set()
-        if plural == "pods" and new and new["spec"]["schedulerName"] == names.SCHEDULER:
+        if plural == "pods" and new and is_gresgates(new):
             self._notice(new)
         if plural == "nodes" or (plural == "pods" and old and is_live(old) and not (new and is_live(new))):
             self._wake_those_with_a_new_node()

@@ -10,7 +10,6 @@ from gresgate.lab.plan import PlannedNode
 from gresgate.lab.slurm.sim_cluster import SimNode
 from gresgate.lab.user import container
 from gresgate.slurm.api import Slurm
-from tests.simulation import replicas
 from tests.simulation.clock import run_in_virtual_time
 from tests.simulation.outside import FirstSlurmClient, SlurmClient
 from tests.simulation.world import World
@@ -23,7 +22,7 @@ def test_the_protocol_has_gained_no_method():
 
 
 @pytest.mark.parametrize(("backend", "ending"), [(FirstSlurmClient, "CANCELLED"), (SlurmClient, "COMPLETED")])
-def test_a_pod_runs_and_its_job_is_cancelled_where_it_cannot_be_completed(backend, ending, monkeypatch, tmp_path):
+def test_a_pod_runs_and_its_job_is_cancelled_where_it_cannot_be_completed(backend, ending, tmp_path):
     async def story(world):
         pod = world.create_pod("hpc", {"containers": [container({"gpu": 1})]})
         await world.until(lambda: world.latest(pod)["status"]["phase"] == "Running", pod)
@@ -35,10 +34,10 @@ def test_a_pod_runs_and_its_job_is_cancelled_where_it_cannot_be_completed(backen
         assert job.state == ending
 
     async def play():
-        world = World(0, tmp_path, [SimNode("hpc-0", Gres("gpu", "", 1))])
+        world = World(0, tmp_path, [SimNode("hpc-0", (Gres("gpu", "", 1),))])
+        world.slurm_client = backend
         world.add_node(PlannedNode("hpc-0", "whole", True, count=1))
         world.add_replica().lead()
         await world.play(asyncio.wait_for(story(world), 120))
 
-    monkeypatch.setattr(replicas, "SlurmClient", backend)
     run_in_virtual_time(play())

@@ -8,7 +8,7 @@ from gresgate.kube import paths
 from gresgate.lab.install import gpu_pool
 from gresgate.lab.user import container, tpu_pod
 from tests.simulation.clock import run_in_virtual_time
-from tests.simulation.storm import H100
+from tests.simulation.fleet_storm import H100
 from tests.simulation.world import World
 
 JOBSETS = paths.namespaced("jobset.x-k8s.io/v1alpha2", "team", "jobsets")

@@ -1,35 +1,44 @@
-"""The production reconcilers keep the design's promises under faults, and would not without each of its race rules."""
+"""The production code keeps the design's promises under faults, and would not without each of its rules."""
 
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from tests.simulation.mutants import MUTANTS
+from tests.simulation.__main__ import MUTANTS
 
 
-def simulate(*arguments):
-    command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
+def simulate(storm, *arguments):
+    command = [sys.executable, "-m", "tests.simulation", "--storm", storm, *map(str, arguments)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.splitlines()
 
 
-@pytest.mark.parametrize("seeds", [15, pytest.param(200, marks=pytest.mark.long)])
-def test_every_promise_is_kept_and_a_seed_always_plays_the_same(seeds):
-    lines = simulate(0, seeds)
+@pytest.mark.parametrize(
+    ("storm", "seeds"),
+    [
+        ("fleet", 15),
+        ("sharing", 15),
+        pytest.param("fleet", 200, marks=pytest.mark.long),
+        pytest.param("sharing", 150, marks=pytest.mark.long),
+    ],
+)
+def test_every_promise_is_kept_and_a_seed_always_plays_the_same(storm, seeds):
+    lines = simulate(storm, 0, seeds)
     assert sum(": kept" in line for line in lines) == seeds
-    assert simulate(seeds - 3, 3) == lines[-3:]
+    assert simulate(storm, seeds - 3, 3) == lines[-3:]
 
 
-@pytest.fixture(scope="module")
-def hunts():
+@cache
+def hunts(storm):
     """One process plays them all, since it takes longer to start than to catch most."""
-    return dict(line.split(": ", 1) for line in simulate(0, 200, *MUTANTS))
+    return dict(line.split(": ", 1) for line in simulate(storm, 0, 200, *MUTANTS[storm]))
 
 
-@pytest.mark.parametrize("mutant", MUTANTS)
-def test_a_promise_is_broken_when(mutant, hunts):
-    assert ": promise " in hunts[mutant]
-    assert MUTANTS[mutant].caught_by in hunts[mutant]
+@pytest.mark.parametrize(("storm", "mutant"), [("fleet", name) for name in MUTANTS["fleet"]])
+def test_a_promise_is_broken_when(storm, mutant):
+    assert ": promise " in hunts(storm)[mutant]
+    assert MUTANTS[storm][mutant].caught_by in hunts(storm)[mutant]

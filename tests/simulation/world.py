@@ -26,6 +26,7 @@ from tests.simulation.api import Api
 from tests.simulation.clock import now
 from tests.simulation.machines import Machine
 from tests.simulation.network import Weather
+from tests.simulation.outside import SlurmClient
 from tests.simulation.promises import Promises
 from tests.simulation.replicas import Replica
 from tests.simulation.scheduler import Scheduler
@@ -45,20 +46,21 @@ POOLS = {
     "sweepSeconds": 20,
 }
 PROFILES = ["1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb"]
+MIG = {"profiles": PROFILES, "reserveAfterSeconds": 20, "unschedulableSeconds": 10}
 
 
 class World:
-    def __init__(self, seed, folder, slurm_nodes=(), idle_seconds=70):
+    def __init__(self, seed, folder, slurm_nodes=(), idle_seconds=70, promises=Promises):
         self.rng, self.folder, self.api = random.Random(seed), folder, Api()
         self.weather = Weather(self.rng)
-        mig = {"profiles": PROFILES, "reserveAfterSeconds": 20, "unschedulableSeconds": 10}
         pools = POOLS | {"idleSeconds": idle_seconds}
-        self.settings = Settings(installation="sim", mig=mig, slurm=SLURM if slurm_nodes else None, pools=pools)
+        self.settings = Settings(installation="sim", mig=MIG, slurm=SLURM if slurm_nodes else None, pools=pools)
         self.slurm, self.cloud = SimCluster(slurm_nodes, now), GkeState(self)
+        self.slurm_client = SlurmClient
         self.cloud.behave(seconds=6)
         self.machines, self.replicas, self.outages, self.told_to_finish = {}, [], set(), set()
-        self.is_fatal_write = lambda: False
-        self.promises, self._scheduler = Promises(self), Scheduler(self)
+        self.is_fatal_write, self.has_had_two_leaders = lambda: False, False
+        self.promises, self._scheduler = promises(self), Scheduler(self)
         self.failure = asyncio.get_running_loop().create_future()
         self._changed, self._numbers = defaultdict(asyncio.Event), count()
         self.api.observers.append(self._on_change)
@@ -106,9 +108,14 @@ class World:
         with suppress(NotFound):
             return self.api.handle(method, path, body)
 
-    def create_pod(self, namespace, spec, labels={}, owner=None):  # noqa: B006
+    def create_pod(self, namespace, spec, labels={}, owner=None, annotations={}):  # noqa: B006
         owners = {"ownerReferences": [owner]} if owner else {}
-        metadata = {"name": f"pod-{next(self._numbers)}", "labels": dict(labels), "annotations": {}, **owners}
+        metadata = {
+            "name": f"pod-{next(self._numbers)}",
+            "labels": dict(labels),
+            "annotations": dict(annotations),
+            **owners,
+        }
         pod = {
             "metadata": metadata,
             "spec": {"schedulerName": "default-scheduler", **spec},
