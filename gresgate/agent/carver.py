@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection
 from time import monotonic
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from gresgate.agent import report
 from gresgate.agent.absences import Absences
 from gresgate.agent.carving import Carving
@@ -44,9 +42,8 @@ class Carver:
         self._host = host
         self._holdings = Holdings(host.holdings)
         self._specs = Specs(host)
-        self._switches = Switches(host.hung_switch, clock)
+        self._switches = Switches(host, clock)
         self._cards: dict[str, Card] = {}  # as the last pass left them; none if it could not tell
-        self._was_on_demand = False
         self._has_node_to_itself = False  # no rival has run since the kubelet last listed no pod with a rival's GPU
         self.boot_id = host.boot_id()
         self.fences = Fences(host.fences, self.boot_id)
@@ -57,7 +54,7 @@ class Carver:
         self._cards = {}
         self._note_unprepared()
         boot_id, (toolkit, no_toolkit) = self._host.boot_id(), self._toolkit()
-        terms = Terms(self._until_it_has_left(wanted), boot_id, self.fences.up)
+        terms = Terms(wanted, boot_id, self.fences.up, self._switches.turned_on)
         carving = Carving(self._hardware, self._holdings, self._specs, self._absences, self._switches, terms)
         carving.release_whole_gpus()
         obstacle = self._obstacle(wanted, node, carving.is_sharing, no_toolkit)
@@ -101,11 +98,6 @@ class Carver:
         for pod_uid in {holding.pod.uid for holding in self._holdings if claim_of(holding) == claim}:
             self._host.unprepared.mkdir(exist_ok=True)
             (self._host.unprepared / pod_uid).touch()
-
-    def _until_it_has_left(self, wanted: GpuNodeSpec) -> GpuNodeSpec:
-        """Keeps a node on demand while it leaves such a pool, so that its GPUs leave whole."""
-        self._was_on_demand = wanted.on_demand or (wanted.leaving and self._was_on_demand)
-        return replace(wanted, whole_gpus=True, on_demand=True) if self._was_on_demand else wanted
 
     def _obstacle(self, wanted: GpuNodeSpec, node: Node, is_sharing: bool, no_toolkit: str) -> str:
         obstacle = (self._host.obstacle(node) or no_toolkit) if wanted.carve or wanted.allocations or is_sharing else ""

@@ -48,6 +48,11 @@ class Host:
         return self.root / "run/gresgate/minors.json"
 
     @property
+    def turned_on(self) -> Path:
+        """A folder with a file named for each GPU whose MIG the agent has turned on, and is to turn off again."""
+        return self.root / "run/gresgate/turned-on"
+
+    @property
     def hung_switch(self) -> Path:
         """Names the GPU whose switch hung, for the agent that is started next."""
         return self.root / "run/gresgate/hung-switch"

@@ -10,21 +10,27 @@ from gresgate.nvml.api import Card, Mode
 
 
 class Terms(NamedTuple):
-    """What a pass goes by: the ledger, and the fences that were up when it began."""
+    """What a pass goes by: the ledger, and what the agent had still to undo when the pass began."""
 
     spec: GpuNodeSpec
     boot_id: str = ""
     fences: tuple[Fence, ...] = ()
+    turned_on: frozenset[str] = frozenset()  # the GPUs whose MIG it turned on
 
     def fences_on(self, gpu: str) -> list[Fence]:
         return [fence for fence in self.fences if fence.gpu == gpu]
+
+    def is_owed_whole(self, gpu: str) -> bool:
+        """Says whether MIG must go off in the end, whatever becomes of the node's pool."""
+        return gpu in self.turned_on or any(fence.lent for fence in self.fences_on(gpu))
 
 
 def is_sharing(terms: Terms, holdings: Collection[Holding]) -> bool:
     """Says whether the agent hands out whole GPUs here, or has still to serve or undo what that began."""
     spec = terms.spec
     pieces: tuple[Allocation | Holding, ...] = (*spec.allocations, *holdings)
-    return bool(spec.whole_gpus or spec.loans or terms.fences or any(p.is_whole or p.job is not None for p in pieces))
+    is_unfinished = spec.loans or terms.fences or terms.turned_on
+    return bool(spec.whole_gpus or is_unfinished or any(p.is_whole or p.job is not None for p in pieces))
 
 
 def refusal(allocation: Allocation, card: Card, terms: Terms, prepared: bool) -> Fault | None:
@@ -57,7 +63,7 @@ def wanted_mode(card: Card, terms: Terms, holdings: Collection[Holding]) -> Mode
     if _is_to_be_carved(card, terms):
         may_switch = spec.on_demand or not spec.whole_gpus
         return Mode.ON if may_switch and card.mode in (Mode.OFF, Mode.NEEDS_RESET) else None
-    may_switch = spec.on_demand or any(fence.lent for fence in terms.fences_on(card.uuid))
+    may_switch = spec.on_demand or terms.is_owed_whole(card.uuid)
     is_empty = not (held or card.instances)
     return Mode.OFF if may_switch and is_empty and card.mode in (Mode.ON, Mode.NEEDS_RESET) else None
 

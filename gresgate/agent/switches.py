@@ -1,11 +1,11 @@
-"""Switches MIG mode on demand, and remembers from pass to pass which switches failed and who waits for one."""
+"""Switches MIG mode on demand, and remembers which switches are to be undone, which failed, and who waits."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from gresgate.agent.files import write_atomically
+from gresgate.agent.host import Host
 from gresgate.nvml.api import HardwareError, Mode, SwitchingHardware
 
 COOL_OFF_SECONDS = 60  # for which a GPU is not offered in the other mode
@@ -20,15 +20,16 @@ class _Failure(NamedTuple):
 
 
 class Switches:
-    def __init__(self, hung_note: Path, clock: Callable[[], float]) -> None:
-        self._hung_note = hung_note
+    def __init__(self, host: Host, clock: Callable[[], float]) -> None:
+        self._host = host
         self._clock = clock
         self._failures: dict[str, _Failure] = {}  # by GPU
         self._waiting_since: dict[str, float] = {}  # by pod
         self._under_way = ""
+        self.turned_on = frozenset(path.name for path in host.turned_on.glob("*"))
         with suppress(FileNotFoundError):
-            self._failures[hung_note.read_text()] = _Failure("its last switch hung", clock(), COOL_OFF_SECONDS)
-            hung_note.unlink()
+            self._failures[host.hung_switch.read_text()] = _Failure("its last switch hung", clock(), COOL_OFF_SECONDS)
+            host.hung_switch.unlink()
 
     def switch(self, hardware: SwitchingHardware, gpu: str, to: Mode, why_not: Callable[[], str]) -> None:
         """Switches the GPU, or notes why not. If MIG fails to go on, it will not go on later by itself."""
@@ -36,6 +37,10 @@ class Switches:
         resting = failure is not None and self._clock() < failure.at + failure.retry_seconds
         if to is Mode.ON and resting:
             return
+        if to is Mode.ON:  # first, so that a crash leaves no switch unaccounted for
+            self._host.turned_on.mkdir(parents=True, exist_ok=True)
+            (self._host.turned_on / gpu).touch()
+            self.turned_on |= {gpu}
         self._under_way = gpu
         try:
             if to is Mode.ON:
@@ -48,12 +53,18 @@ class Switches:
             self._failures.pop(gpu, None)
         finally:
             self._under_way = ""
-            self._hung_note.unlink(missing_ok=True)
+            self._host.hung_switch.unlink(missing_ok=True)
+
+    def forget(self, gpu: str) -> None:
+        """Notes that the GPU's mode is no longer the agent's to undo."""
+        if gpu in self.turned_on:
+            (self._host.turned_on / gpu).unlink(missing_ok=True)
+            self.turned_on -= {gpu}
 
     def note_hung(self) -> None:
         """Keeps the next agent from hanging in the same switch at once. It is called beside the pass that hangs."""
         if gpu := self._under_way:
-            write_atomically(self._hung_note, gpu.encode())
+            write_atomically(self._host.hung_switch, gpu.encode())
 
     def failure_of(self, gpu: str) -> str:
         """Returns why the GPU's last switch failed, while it cools off."""

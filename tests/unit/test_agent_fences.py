@@ -135,6 +135,11 @@ def test_no_slice_is_made_but_behind_the_fence_of_its_own_loan(node, entries):
     assert (node.run(*entries), node.faults, node.modes) == (set(), {"small": "delay"}, ["OFF", "OFF"])
 
 
+def test_a_whole_gpus_fence_does_not_pass_for_a_loans(node):
+    node.run(whole("train", job=7), SMALL, prepare=False)
+    assert node.modes == ["OFF", "OFF"]
+
+
 @pytest.mark.parametrize("state", LoanState)
 def test_a_gpu_that_is_lent_to_another_job_is_neither_prepared_whole_nor_carved(node, state):
     node.run(TRAIN, prepare=False)

@@ -11,6 +11,7 @@ from gresgate.core.mig.gpu_order import gpu_map
 from gresgate.core.objects.records import Metadata
 from gresgate.lab.played.models import MODELS
 from gresgate.nvml.api import Hardware
+from gresgate.reconcilers.mig.node_records import _is_empty
 from tests.support.shared_node import ALONE, FIRST, IN_SLURM, SECOND, SharedNode, piece, whole
 
 TRAIN, SMALL = whole("train"), piece("small")
@@ -195,13 +196,58 @@ def test_a_pod_that_has_not_started_loses_its_gpu_when_the_node_joins_slurm(node
     assert (node.faults, node.modes) == ({"late": "fatal"}, ["OFF", "OFF"])
 
 
-def test_a_node_that_leaves_its_pool_serves_what_is_allotted_and_leaves_whole(node):
+def may_leave(node):
+    return _is_empty(GpuNode(Metadata(), node.spec, node.status), node.node, ())
+
+
+def test_a_node_that_leaves_its_pool_serves_what_is_allotted_and_leaves_only_once_it_is_whole(node):
     node.run(SMALL)
     node.spec = GpuNodeSpec("pool", leaving=True)
-    assert node.run(SMALL, whole("train", SECOND)) == {"small", "train"}
+    train = whole("train", SECOND)
+    assert node.run(SMALL, train) == {"small", "train"}
+    for pod in (SMALL, train):
+        node.unprepare(pod)
+    node.nvml.fail("enable")
+    node.run()
+    assert (node.status.slices, may_leave(node)) == ((), False)
+    node.nvml.fail()
+    node.restart()
+    node.run()
+    assert (node.modes, may_leave(node)) == (["OFF", "OFF"], True)
+
+
+def test_a_node_leaves_with_the_modes_that_are_not_the_agents_doing(node):
+    node.run(SMALL)
+    with node.hardware.opened():
+        node.hardware.create(Place(FIRST, "1g.10gb", 3, 1))
+    node.spec = GpuNodeSpec("pool", leaving=True)
+    node.nvml.set_gpu(1, "ON")
     node.unprepare(SMALL)
     node.run()
-    assert node.modes == ["OFF", "OFF"]
+    node.run()
+    assert (node.modes, may_leave(node)) == (["ON", "ON"], True)
+
+
+def test_a_carved_pool_takes_over_a_gpu_whose_mig_went_on_on_demand(node):
+    node.run(SMALL)
+    node.unprepare(SMALL)
+    for node.spec in (GpuNodeSpec("pool", True), GpuNodeSpec("pool", leaving=True)):
+        node.run()
+        assert node.modes == ["ON", "ON"]
+
+
+def test_mig_stays_on_while_a_container_has_the_devices_of_a_slice_that_is_gone(node):
+    node.run(SMALL)
+    node.nvml.set_gpu(0, "ON")
+    node.run()
+    assert node.modes == ["ON", "OFF"]
+
+
+def test_a_pod_loses_its_spec_in_the_pass_whose_switch_gives_its_device_file_to_another_gpu(node):
+    node.run(train := whole("train", SECOND))
+    node.nvml.move_on_switch(0, 0)
+    node.run(train, SMALL)
+    assert (node.faults, node.devices("train")) == ({"train": "fatal"}, None)
 
 
 def test_a_pool_that_becomes_carved_spares_the_gpu_that_a_pod_has_whole(node):

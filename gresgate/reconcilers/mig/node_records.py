@@ -119,9 +119,12 @@ class NodeRecords:
 
 
 def _is_empty(record: GpuNode, node: Node | None, pods: Iterable[Pod]) -> bool:
-    """Says whether no slice, loan or live pod is left on the node.
+    """Says whether no slice, loan or live pod is left on the node, nor a GPU that its agent has yet to make whole.
 
     The last report of a node that no longer exists will never be corrected, so it does not count.
     """
-    reported = node is not None and (record.status.fenced or any(piece.pod_uid for piece in record.status.slices))
+    status = record.status
+    # An agent that has left its pool locates its GPUs only for as long as it has something to undo.
+    is_undoing = any(gpu.bus_id and not gpu.whole for gpu in status.gpus)
+    reported = node is not None and (status.fenced or is_undoing or any(piece.pod_uid for piece in status.slices))
     return not (record.spec.allocations or record.spec.loans or reported) and all(pod.finished for pod in pods)
