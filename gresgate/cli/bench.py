@@ -1,16 +1,23 @@
 """The benchmarks."""
 
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gresgate.cli.lab import in_lab
-from gresgate.cli.running import Format, Output, emit
+from gresgate.cli.running import Format, Output, emit, reporting
 from gresgate.core.errors import Invalid
 
 app = typer.Typer(help="Measure gresgate beside its baselines.", no_args_is_help=True)
 
 _PODS_A_NODE = 16
+
+
+class NodeChoice(StrEnum):
+    FIRST = "first"
+    FULLEST = "fullest"
 
 
 @app.command()
@@ -26,6 +33,37 @@ def pack(
 
     report = bench.measure(range(first_seed, first_seed + seeds), requests)
     emit(output, report, bench.table(report))
+
+
+@app.command()
+def share(
+    trace: Annotated[
+        Path | None,
+        typer.Option(help="A CSV file of requests, or the output of `sacct --parsable2`.", show_default="generated"),
+    ] = None,
+    nodes: Annotated[int, typer.Option(min=1, max=1000, help="To replay it on.")] = 7,
+    gpus_per_node: Annotated[int, typer.Option(min=1, max=16)] = 8,
+    tenant: Annotated[
+        list[str] | None, typer.Option(help="A user or account in sacct's output whose jobs count as pods. Repeat it.")
+    ] = None,
+    idle_seconds: Annotated[int, typer.Option(min=1, max=10**6, help="Before an empty loan is given back.")] = 60,
+    switch_seconds: Annotated[int, typer.Option(min=0, max=10**6, help="To open a loan, and again to end it.")] = 10,
+    node_choice: Annotated[NodeChoice, typer.Option(help="Slurm's, among the nodes with room.")] = NodeChoice.FIRST,
+    seed: Annotated[int, typer.Option(min=0, help="Of the generated trace.")] = 0,
+    output: Output = Format.TEXT,
+) -> None:
+    """Replay GPU requests with nodes shared by node, by GPU and with MIG on demand, and report how long they wait."""
+    from gresgate.bench.share.comparison import measure, table
+    from gresgate.bench.share.replay import Site
+    from gresgate.bench.share.trace import generate
+    from gresgate.bench.share.trace_file import read_trace
+
+    with reporting():
+        if tenant and not trace:
+            raise Invalid("--tenant needs --trace, with the output of sacct")
+        requests = read_trace(trace, tenant or ()) if trace else generate(seed)
+        report = measure(requests, Site(nodes, gpus_per_node, idle_seconds, switch_seconds, node_choice))
+    emit(output, report, table(report))
 
 
 Rounds = Annotated[int, typer.Option(min=1, help="Turns for each contender.")]
