@@ -1,7 +1,7 @@
 """Reads which GPUs a job holds. A wrong index would give a pod someone else's GPU, so any doubt gives no indices."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 _MOST_GPUS = 1024  # on one node
 _ITEM = r"[^,()]+(?:\([^()]*\))?"
@@ -17,23 +17,16 @@ def gpus_by_node(nodes: Sequence[str], details: Sequence[str]) -> dict[str, tupl
     return {node: indices for node, detail in zip(nodes, details, strict=True) if (indices := _in_detail(detail))}
 
 
-def certain_indices(types: Iterable[tuple[int, str]]) -> tuple[int, ...]:
-    """Joins the count and the indices of each type of GPU on a node, such as (3, "0-1,3"), if they all add up."""
+def _in_detail(detail: str) -> tuple[int, ...]:
+    """Reads an entry like gpu:h100:3(IDX:0-1,3),mig(CNT:1), if the counts and indices of its GPUs all add up."""
     found: list[int] = []
-    for count, spans in types:
-        indices = _expand(spans)
-        if len(indices) != count:
+    for item in re.findall(_ITEM, detail) if _ITEMS.fullmatch(detail) else ():
+        if re.split(r"[:(]", item)[0] != "gpu":
+            continue
+        if not (gpus := _GPUS.fullmatch(item)) or len(indices := _expand(gpus[2])) != int(gpus[1]):
             return ()
         found += indices
     return tuple(sorted(found)) if len(set(found)) == len(found) else ()
-
-
-def _in_detail(detail: str) -> tuple[int, ...]:
-    """Reads an entry like gpu:h100:3(IDX:0-1,3),mig(CNT:1)."""
-    if not _ITEMS.fullmatch(detail):
-        return ()
-    gpus = [_GPUS.fullmatch(item) for item in re.findall(_ITEM, detail) if re.split(r"[:(]", item)[0] == "gpu"]
-    return certain_indices((int(found[1]), found[2]) for found in gpus if found) if all(gpus) else ()
 
 
 def _expand(spans: str) -> list[int]:

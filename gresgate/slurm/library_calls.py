@@ -6,8 +6,10 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
+
+import msgspec
 
 from gresgate.core.durations import UNLIMITED
 from gresgate.core.report.advice import unknown_user
@@ -16,9 +18,8 @@ from gresgate.core.slurm.jobs import Gone, Job, Tag
 from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder
 from gresgate.slurm.api import ALREADY_DONE, NO_SUCH_JOB, Refused, SlurmError, explain_refusal, is_refusal
-from gresgate.slurm.gpu_indices import certain_indices
 from gresgate.slurm.hosts import in_gang_order, names_in
-from gresgate.slurm.wire import slurm_node
+from gresgate.slurm.wire import Jobs, slurm_node
 
 _T = TypeVar("_T")
 _SHARING = {"User": "user", "MCS": "mcs", "Node": "no"}
@@ -43,11 +44,8 @@ def states() -> dict[int, tuple[str, ...]]:
 
     pyslurm can only load every field of every job.
     """
-    command = ["squeue", "--only-job-state", "--states=all", "--noheader", "--format=%i %T"]
-    listed = subprocess.run(command, capture_output=True, text=True)
-    if listed.returncode:
-        raise SlurmError(listed.stderr.strip())
-    return {int(job_id): (state,) for job_id, state in map(str.split, listed.stdout.splitlines()) if job_id.isdecimal()}
+    listed = _output_of("squeue", "--only-job-state", "--states=all", "--noheader", "--format=%i %T")
+    return {int(job_id): (state,) for job_id, state in map(str.split, listed.splitlines()) if job_id.isdecimal()}
 
 
 def job(job_id: int) -> Job | Gone:
@@ -77,18 +75,20 @@ def job(job_id: int) -> Job | Gone:
 
 
 def _gpus(info: Any) -> dict[str, tuple[int, ...]]:
-    """Reads the job's layout, in which a node's GRES are like {"gpu:h100": {"count": 3, "indexes": "0-1,3"}}."""
-    try:
-        layout = info.get_resource_layout_per_node()
-        found = {
-            node: certain_indices(
-                (held["count"], held["indexes"]) for name, held in own["gres"].items() if name.split(":")[0] == "gpu"
-            )
-            for node, own in layout.items()
-        }
-    except (ValueError, LookupError, TypeError):  # pyslurm cannot parse it, or it holds a bare count
-        return {}
-    return {node: indices for node, indices in found.items() if indices}
+    if info.state == "RUNNING" and any("gpu" in name for name in info.gres_per_node):
+        with suppress(SlurmError, OSError, msgspec.DecodeError):
+            return _gpus_of_run(info.id, info.comment, info.requeue_count)
+    return {}
+
+
+@lru_cache(maxsize=16384)  # a run keeps its GPUs, and a failure is not remembered
+def _gpus_of_run(job_id: int, comment: str, restarts: int) -> dict[str, tuple[int, ...]]:
+    """Reads the indices with scontrol, for pyslurm 24.11 gives every job an empty layout."""
+    shown = _output_of("scontrol", "--details", "--json", "show", "job", str(job_id))
+    for info in msgspec.json.decode(shown, type=Jobs).jobs:
+        if (info.job_id, info.comment, info.restart_cnt) == (job_id, comment, restarts) and (gpus := info.gpus()):
+            return gpus
+    raise SlurmError(f"scontrol shows no GPUs for job {job_id}")
 
 
 def submit(spec: JobSpec) -> int:
@@ -142,11 +142,7 @@ def _submit(spec: JobSpec, account: pwd.struct_passwd) -> int:
 
 def exclude(job_id: int, excluded: list[str]) -> None:
     """Replaces a job's excluded nodes with scontrol, for pyslurm takes an empty list for "no change"."""
-    done = subprocess.run(
-        ["scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise SlurmError(done.stderr.strip())
+    _output_of("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}")
 
 
 def cancel(target: Job) -> None:
@@ -177,3 +173,10 @@ def _node(info: Any) -> SlurmNode:
     gres = ",".join(f"{name}:{units}" for name, units in info.configured_gres.items() if isinstance(units, int))
     states, features = frozenset(info.state.split("+")), tuple(info.available_features)
     return slurm_node(info.name, states, gres, info.reason or "", features, info.slurmd_start_time or 0)
+
+
+def _output_of(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SlurmError(done.stderr.strip())
+    return done.stdout

@@ -120,10 +120,10 @@ class JobInfo(Struct):
             submit_time=self.submit_time.number,
             preemptible=self.preemptable_time is None or bool(self.preemptable_time.number),
             tag_is_command=command is not None,
-            gpus=self._gpus() if tag else {},
+            gpus=self.gpus() if tag else {},
         )
 
-    def _gpus(self) -> dict[str, tuple[int, ...]]:
+    def gpus(self) -> dict[str, tuple[int, ...]]:
         """Reads `gres_detail`. It follows the node list of the job's resources, for the job's own may be sorted."""
         try:
             nodes = msgspec.json.decode(self.job_resources, type=_Resources).nodes

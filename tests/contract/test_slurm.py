@@ -145,7 +145,7 @@ def site(lab, case, stand_in):
 
 @pytest.fixture
 def fences(lab):
-    folder = lab.plan.fence_folder("shared-0")
+    folder = lab.plan.root_of("shared-0") / "run/gresgate/fence"
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
     shutil.rmtree(lab.plan.root_of("shared-0"))
