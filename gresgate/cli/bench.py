@@ -48,7 +48,7 @@ def share(
     ] = None,
     idle_seconds: Annotated[int, typer.Option(min=1, max=10**6, help="Before an empty loan is given back.")] = 60,
     switch_seconds: Annotated[int, typer.Option(min=0, max=10**6, help="To open a loan, and again to end it.")] = 10,
-    node_choice: Annotated[NodeChoice, typer.Option(help="Slurm's, among the nodes with room.")] = NodeChoice.FIRST,
+    node_choice: Annotated[NodeChoice, typer.Option(help="Slurm's, among the nodes with room.")] = NodeChoice.FULLEST,
     seed: Annotated[int, typer.Option(min=0, help="Of the generated trace.")] = 0,
     output: Output = Format.TEXT,
 ) -> None:

@@ -180,6 +180,8 @@ def test_the_jobs_of_a_tenant_are_pods(read):
         ({"Submit": "01/02/2026 12:00"}, "Submit '01/02/2026 12:00' is not a time.*SLURM_TIME_FORMAT"),
         ({"Submit": "Unknown"}, "Submit 'Unknown' is not a time"),
         ({"ElapsedRaw": "long"}, "ElapsedRaw 'long' is not a number"),
+        ({"ElapsedRaw": "3.600"}, "ElapsedRaw '3.600' is not a whole number"),
+        ({"JobID": "Total"}, "JobID 'Total' is not the id of a job"),
         ({"ElapsedRaw": ""}, "ElapsedRaw '' is empty"),
         ({"AllocTRES": "gres/gpu"}, "AllocTRES 'gres/gpu' is not a list of TRES"),
         ({"AllocTRES": "gres/gpu=two"}, "AllocTRES: 'gres/gpu=two' is not a GRES"),

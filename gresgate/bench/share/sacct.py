@@ -21,6 +21,7 @@ COMMAND = (
 COLUMNS = ("jobid", "jobidraw", "submit", "start", "end", "elapsed", "elapsedraw", "alloctres", "reqtres", "state")
 
 _NO_TIME = ("", "unknown", "none")
+_JOB_ID = re.compile(r"\d", re.ASCII)  # and then perhaps _task, +part or .step
 _ELAPSED = re.compile(r"(?:(?:(\d{1,5})-)?(\d{1,5}):)?(\d\d?):(\d\d)", re.ASCII)
 _LOAN_NAME, _MIG_GRES = "gresgate-loan", "mig"
 _MOST_NODES = 10_000
@@ -32,11 +33,13 @@ def trace_of(table: Table, tenants: Collection[str]) -> Trace:
     requests, skipped, owners, seen = [], Counter[str](), set(), set()
     for row in table.rows:
         job = row.get("JobID") or row.get("JobIDRaw")
+        if not _JOB_ID.match(job):
+            raise row.error("JobID" if "jobid" in row.cells else "JobIDRaw", "is not the id of a job")
         if "." in job:  # a step, which uses its job's GPUs
             continue
         owners |= {row.get("User"), row.get("Account")}
         run = row.get("Cluster"), job, row.get("Submit"), row.get("Start")
-        if job and run in seen:
+        if run in seen:
             skipped["listed_twice"] += 1
         elif isinstance(found := _requests_in(row, tenants), str):
             skipped[found] += 1
@@ -145,7 +148,10 @@ def _slices_of(compute: int) -> Iterator[str]:
 def _seconds(row: Row) -> float | None:
     """Returns how long the job ran, or has run so far, if the row says."""
     if row.get("ElapsedRaw"):
-        return row.number("ElapsedRaw")
+        seconds = row.number("ElapsedRaw")
+        if "." in row.get("ElapsedRaw").removesuffix(".0"):  # a spreadsheet's 3.600 may be an hour
+            raise row.error("ElapsedRaw", "is not a whole number; write it like 3600")
+        return seconds
     if row.get("Elapsed"):
         if not (match := _ELAPSED.fullmatch(row.get("Elapsed"))):
             raise row.error("Elapsed", "is not a duration; write it like 1-02:30:00 or 02:30:00")
