@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ from rich.console import Console, Group
 from rich.progress import track
 from rich.table import Table
 
-from gresgate.bench.share.replay import Outcome, Rules, Site, replay
+from gresgate.bench.share.replay import Outcome, Rules, Site, TooMuchWaiting, replay
 from gresgate.bench.share.trace import MODEL, SBATCH, Request, Trace
 from gresgate.core.errors import Invalid
 from gresgate.core.mig.geometry import layout_of
@@ -32,7 +33,7 @@ def measure(trace: Trace, site: Site) -> dict[str, Any]:
     contenders: dict[str, Callable[[], tuple[int | None, Outcome]]] = {
         "by_node": lambda: best_split(requests, site, isolated=True),
         "by_gpu": lambda: best_split(requests, site, isolated=False),
-        "on_demand": lambda: _best([Rules(None)], requests, site),
+        "on_demand": lambda: (None, replay(requests, site, Rules(None))),
     }
     names = track(contenders, "Replaying", console=Console(stderr=True), transient=True)
     results = {name: contenders[name]() for name in names}
@@ -59,25 +60,28 @@ def measure(trace: Trace, site: Site) -> dict[str, Any]:
 
 
 def best_split(requests: Sequence[Request], site: Site, isolated: bool) -> tuple[int | None, Outcome]:
-    """Tries every number of carved nodes that serves all requests. If none does, each slice takes a whole GPU."""
-    most = site.nodes - max((request.nodes for request in requests if request.gpus), default=0)
-    if not (most and any(request.slices for request in requests)):
-        uncarved = [_uncarved(request, site) for request in requests]
-        _, outcome = _best([Rules(0, isolated)], uncarved, site)
-        return 0, outcome
-    work = sum(request.size * request.seconds for request in requests) or 1
-    likely = site.nodes * sum(request.size * request.seconds for request in requests if request.slices) / work
-    # A good split comes first, so that the replay of a bad one is cut short.
-    counts = sorted(range(1, most + 1), key=lambda carved: abs(carved - likely))
-    return _best([Rules(carved, isolated) for carved in counts], requests, site)
+    """Tries every number of carved nodes that serves all requests. If none does, each slice takes a whole GPU.
+
+    The two parts of a split never meet, so each is replayed alone, and only until the split has lost.
+    """
+    whole, sliced = [r for r in requests if r.gpus], [r for r in requests if r.slices]
+    most = site.nodes - max((request.nodes for request in whole), default=0)
+    if not (most and sliced):
+        return 0, replay([_uncarved(request, site) for request in requests], site, Rules(0, isolated))
+    likely = site.nodes * _work(sliced) / (_work(requests) or 1)
+    to_beat = math.inf
+    for carved in sorted(range(1, most + 1), key=lambda carved: abs(carved - likely)):
+        crowded, roomy = (sliced, whole) if carved < likely else (whole, sliced)
+        with suppress(TooMuchWaiting):
+            first = replay(crowded, site, Rules(carved, isolated), to_beat)
+            second = replay(roomy, site, Rules(carved, isolated), to_beat - first.total)
+            best = carved, Outcome(first.waits + second.waits, 0)
+            to_beat = best[1].total
+    return best
 
 
-def _best(choices: Sequence[Rules], requests: Sequence[Request], site: Site) -> tuple[int | None, Outcome]:
-    best: list[tuple[int | None, Outcome]] = []
-    for rules in choices:
-        if outcome := replay(requests, site, rules, to_beat=best[-1][1].total if best else math.inf):
-            best = [(rules.carved, outcome)]
-    return best[-1]
+def _work(requests: Sequence[Request]) -> float:
+    return sum(request.size * request.seconds for request in requests)
 
 
 def _uncarved(request: Request, site: Site) -> Request:

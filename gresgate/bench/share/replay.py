@@ -41,14 +41,17 @@ class Outcome(NamedTuple):
         return math.fsum(wait for _, wait in self.waits)
 
 
-def replay(requests: Sequence[Request], site: Site, rules: Rules, to_beat: float = math.inf) -> Outcome | None:
-    """Takes requests in order of arrival, of which each must fit. Gives up once they have waited `to_beat` in all."""
+class TooMuchWaiting(Exception):
+    """The requests have waited as long in all as the replay was to beat."""
+
+
+def replay(requests: Sequence[Request], site: Site, rules: Rules, to_beat: float = math.inf) -> Outcome:
+    """Takes requests in order of arrival. Each must fit the empty cluster."""
     run = _Replay(site, rules, to_beat)
     for request in requests:
-        if not run.advance(request.arrival):
-            return None
         run.arrive(request)
-    return Outcome(run.waits, run.loans) if run.finish() else None
+    run.finish()
+    return Outcome(run.waits, run.loans)
 
 
 class _Replay:
@@ -71,6 +74,8 @@ class _Replay:
         self._pending_loans: dict[int, Job] = {}
 
     def arrive(self, request: Request) -> None:
+        self._run_timers(until=request.arrival)
+        self._set_clock(request.arrival)
         self._waiting[number := next(self._numbers)] = request
         if request.gpus:
             self._slurm.submit(number, Shape(request.gpus, request.nodes, request.source if self._isolated else ""))
@@ -78,26 +83,23 @@ class _Replay:
             self._planner.create(number, request, self._now)
         self._settle()
 
-    def advance(self, until: float) -> bool:
-        """Lets time pass. Returns False if there has been too much waiting."""
-        while self._timers and self._timers[0][0] <= until and self._patience > 0:
+    def finish(self) -> None:
+        self._run_timers(until=math.inf)
+        if self._waiting:
+            raise RuntimeError(f"the cluster is empty, and this still waits: {min(self._waiting.values())}")
+
+    def _run_timers(self, until: float) -> None:
+        while self._timers and self._timers[0][0] <= until:
             self._set_clock(self._timers[0][0])
             while self._timers and self._timers[0][0] == self._now:
                 heapq.heappop(self._timers)[2]()
             self._settle()
-        if until < math.inf:
-            self._set_clock(until)
-        return self._patience > 0
-
-    def finish(self) -> bool:
-        is_complete = self.advance(math.inf)
-        if is_complete and self._waiting:
-            raise RuntimeError(f"the cluster is empty, and this still waits: {min(self._waiting.values())}")
-        return is_complete
 
     def _set_clock(self, time: float) -> None:
         self._patience -= len(self._waiting) * (time - self._now)
         self._now = time
+        if self._patience <= 0:
+            raise TooMuchWaiting
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time, next(self._numbers), action))
