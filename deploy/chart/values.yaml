@@ -67,7 +67,7 @@ slurm: {}
   #   # With wholeGpus: Agent, pods get the very GPUs that Slurm granted, and so share nodes with sbatch jobs.
   #   research: {user: alice, wholeGpus: Agent}
   # # The jobs that borrow single GPUs from Slurm, for GpuPools with `mig: OnDemand` (docs/sharing.md).
-  # loans: {user: gresgate, idleSeconds: 60, maxGpus: 8}
+  # loans: {user: k8s-loans, idleSeconds: 60, maxGpus: 8}
 # A Secret that is mounted at /etc/gresgate-slurm, for slurm.tokenFile, slurm.keyFile and slurm.caFile.
 slurmSecret: ""
 # A Secret that is mounted at /etc/gresgate-pools, for pools.clusterApi.kubeconfig.

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from gresgate.cluster.snapshot import OUR_PODS
 from gresgate.commands.switches import SwitchClient
-from gresgate.core.mig.gpu_node import GpuNode, GpuState
+from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.core.objects.pod import Pod
@@ -40,13 +40,6 @@ async def dependants(kube: Kube) -> list[Pod]:
     return [pod for pod in pods if not pod.finished and (pod.needs_job or pod.claim or pod.steered or not pod.node)]
 
 
-def _will_switch(record: GpuNode) -> bool:
-    """Says whether the node has a GPU that was carved on demand outside Slurm, and that its agent can make whole."""
-    foreign = {piece.gpu for piece in record.status.slices if not piece.pod_uid}
-    carved = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY and not (gpu.whole or gpu.fixed))
-    return record.spec.on_demand and not record.spec.needs_loans and any(gpu.uuid not in foreign for gpu in carved)
-
-
 class Uninstall:
     def __init__(self, kube: Kube, namespace: str, say: Callable[[str], object]) -> None:
         self._kube = kube
@@ -68,7 +61,6 @@ class Uninstall:
                 self._say(STEPS[1])
                 await self._until_pods_have_gone(end_pods)
                 self._say(STEPS[2])
-                await self._until_gpus_are_whole()
                 await self._until_nothing_remains()
                 await self._until_pods_have_gone(end_pods)  # an API server may go on calling a webhook for a moment
                 self._say(STEPS[3])
@@ -96,14 +88,6 @@ class Uninstall:
                 with suppress(NotFound, Conflict):
                     await self._end(pod)
             self._awaited = f"{len(pods)} pod(s) to stop, such as {pods[0].ref}"
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def _until_gpus_are_whole(self) -> None:
-        """Waits while the nodes are still in their pools, for only then does an agent turn MIG off without a loan."""
-        while nodes := [
-            record.key for record in await self._kube.all(paths.GPU_NODES, GpuNode) if _will_switch(record)
-        ]:
-            self._awaited = f"the service and the agent to turn MIG off on {len(nodes)} node(s), such as {nodes[0]}"
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _until_nothing_remains(self) -> None:
@@ -158,21 +142,20 @@ class LateUninstall(Uninstall):
             if node and Node.of(node).ready:
                 await self._kube.delete(paths.pod(pod.ref), uid=pod.key, grace=0)
 
-    async def _until_gpus_are_whole(self) -> None:
-        """Waits for nothing, since no agent will switch a GPU."""
-
     async def _until_nothing_remains(self) -> None:
-        """Removes the GpuNodes that have slices, whole GPUs or fences, and then waits for the rest to go.
+        """Removes the GpuNodes on which an agent has something to undo, and then waits for the rest to go.
 
-        No agent will report those gone, so these GpuNodes would stay for good. A fence that stays makes Slurm drain its
+        No agent will report that done, so these GpuNodes would stay for good. A fence that stays makes Slurm drain its
         node, and so keeps a carved GPU from the next job.
         """
         for record in await self._kube.all(paths.GPU_NODES, GpuNode):
-            ours = [piece for piece in record.status.slices if piece.pod_uid]
-            if record.status.fenced:
+            status = record.status
+            ours = [piece for piece in status.slices if piece.pod_uid]
+            is_switched = any(gpu.bus_id and not gpu.whole for gpu in status.gpus)
+            if status.fenced:
                 self.still_fenced.append(record.key)
-            elif not all(piece.is_whole for piece in ours):
+            elif is_switched or not all(piece.is_whole for piece in ours):
                 self.still_carved.append(record.key)
-            if ours or record.status.fenced:
+            if ours or is_switched or status.fenced:
                 await self._remove(paths.named(paths.GPU_NODES, record.key))
         await super()._until_nothing_remains()
