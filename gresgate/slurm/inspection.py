@@ -24,6 +24,7 @@ class Partition(Record, frozen=True):
     max_minutes: int = 0  # or none
     lists_accounts: bool = False  # in AllowAccounts or DenyAccounts
     job_defaults: str = ""  # such as DefMemPerGPU=1000
+    qos: str = ""  # whose limits come before those of a job's own QOS
 
 
 class Association(Record, frozen=True):
@@ -32,6 +33,7 @@ class Association(Record, frozen=True):
     partition: str = ""
     qos: tuple[str, ...] = ()
     gres_per_job: dict[str, int] = {}  # MaxTRESPerJob, its own or inherited
+    max_minutes: int = 0  # MaxWall, or none
 
 
 async def read_cluster(transport: Transport) -> Cluster:
@@ -55,6 +57,18 @@ async def read_associations(transport: Transport, cluster: str) -> list[Associat
     """Lists the users' associations. slurmrestd serves them only with its slurmdbd plugin."""
     reply = await transport.call("associations", "GET", "associations/", _Associations, api="slurmdb")
     return [info.to_association() for info in reply.associations if info.user and info.cluster == cluster]
+
+
+async def read_max_walls(transport: Transport) -> dict[str, int]:
+    """Returns the MaxWall of each QOS in minutes, or 0. It is served as associations are."""
+    reply = await transport.call("qos", "GET", "qos/", _QosList, api="slurmdb")
+    return {info.name: _number_at(info.limits, "max", "wall_clock", "per", "job") for info in reply.qos}
+
+
+def _number_at(tree: Any, *path: str) -> int:
+    for key in path:
+        tree = tree.get(key, {})
+    return int(tree.get("number", 0))
 
 
 def _as_text(value: object) -> str:
@@ -98,6 +112,7 @@ class _PartitionInfo(Struct):
     partition: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     accounts: dict[str, str] = {}
+    qos: dict[str, str] = {}
     maximums: _Maximums = field(default_factory=_Maximums)
 
     def to_partition(self) -> Partition:
@@ -108,6 +123,7 @@ class _PartitionInfo(Struct):
             max_minutes=self.maximums.time.number,
             lists_accounts=any(self.accounts.values()),
             job_defaults=_as_text(self.defaults.get("job", "")),
+            qos=self.qos.get("assigned", ""),
         )
 
 
@@ -131,6 +147,7 @@ class _TresLimits(Struct):
 
 class _Limits(Struct):
     tres: _TresLimits = field(default_factory=_TresLimits)
+    jobs: dict[str, Any] = {}
 
 
 class _AssociationInfo(Struct):
@@ -143,8 +160,18 @@ class _AssociationInfo(Struct):
 
     def to_association(self) -> Association:
         limits = {tres.name: tres.count for tres in self.max.tres.per.job if tres.type == "gres"}
-        return Association(self.user, self.account, self.partition, self.qos, limits)
+        max_wall = _number_at(self.max.jobs, "per", "wall_clock")
+        return Association(self.user, self.account, self.partition, self.qos, limits, max_wall)
 
 
 class _Associations(Struct):
     associations: list[_AssociationInfo]
+
+
+class _QosInfo(Struct):
+    name: str
+    limits: dict[str, Any] = {}
+
+
+class _QosList(Struct):
+    qos: list[_QosInfo]

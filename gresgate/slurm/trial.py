@@ -43,6 +43,8 @@ class Request(Record, frozen=True):
 class Accepted(Record, frozen=True):
     partition: str
     all_memory: bool | None = None  # whether Slurm filled in no default; None if it does not say
+    account: str = ""
+    qos: str = ""
 
 
 class Rejected(Record, frozen=True):
@@ -100,6 +102,8 @@ class _Memory(Struct):
 class _JobInfo(Struct):
     user_id: int
     partition: str = ""
+    account: str = ""
+    qos: str = ""
     state_description: str = ""
     memory_per_node: _Memory = field(default_factory=_Memory)
     memory_per_cpu: _Memory = field(default_factory=_Memory)
@@ -119,4 +123,4 @@ def _outcome(job: _JobInfo, warnings: list[wire.Problem]) -> Accepted | Rejected
     if any(_BARRED_WORDS in str(warning) for warning in warnings):
         return Rejected(PARTITION_BARS_JOB, job.state_description or _BARRED_WORDS)
     memory = [given.number for given in (job.memory_per_node, job.memory_per_cpu) if given.set]
-    return Accepted(job.partition, not any(memory) if memory else None)
+    return Accepted(job.partition, not any(memory) if memory else None, job.account, job.qos)

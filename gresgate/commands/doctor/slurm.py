@@ -103,7 +103,7 @@ async def _setup(
     async for finding in slurm_tenants.tenants(setup, partial(try_job, transport)):
         yield finding
     if settings.loans and setup.lending:
-        yield await slurm_loans.try_a_loan(setup, partial(try_job, transport), settings.loans)
+        yield await slurm_loans.try_a_loan(setup, transport, cluster, settings.loans)
     if setup.nodes_with(settings.mig_gres):
         yield await _slices(transport, cluster, setup)
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from gresgate.commands.doctor.findings import Finding, some
-from gresgate.commands.doctor.slurm_setup import MANUAL, Setup, TryJob
+from gresgate.commands.doctor.slurm_setup import MANUAL, Setup
 from gresgate.config import SlurmSettings
 from gresgate.core.durations import UNLIMITED, spell
 from gresgate.core.slurm.loan_settings import LoanSettings
 from gresgate.core.slurm.loans import loan_job
 from gresgate.core.slurm.tenants import Tenant
 from gresgate.slurm import api, trial
+from gresgate.slurm.inspection import Cluster, read_associations, read_max_walls
+from gresgate.slurm.transport import Transport
 from gresgate.slurm.trial import Accepted, Rejected, Request
 
 CHECK = "slurm-loans"
@@ -25,7 +27,7 @@ def loan_settings(settings: SlurmSettings, lending: list[str]) -> Iterator[Findi
         yield _outlasts(settings.loans.time_limit or UNLIMITED, settings.tenants)
 
 
-async def try_a_loan(setup: Setup, try_job: TryJob, loans: LoanSettings) -> Finding:
+async def try_a_loan(setup: Setup, transport: Transport, cluster: Cluster, loans: LoanSettings) -> Finding:
     if loans.partition and loans.partition not in setup.partitions:
         fix = f"Set {_KEY}.partition to one of {', '.join(setup.partitions)}."
         return Finding(CHECK, "failure", f"Slurm has no partition {loans.partition}", fix)
@@ -33,13 +35,17 @@ async def try_a_loan(setup: Setup, try_job: TryJob, loans: LoanSettings) -> Find
     asked = job.settings
     request = Request(job.user, asked.account, asked.partition, asked.qos, job.seat, minutes=asked.timelimit)
     try:
-        outcome = await try_job(setup.as_placeholder(request, setup.lending))
+        outcome = await trial.try_job(transport, setup.as_placeholder(request, setup.lending))
     except api.SlurmError as error:
         fix = "The token must be SlurmUser's or root's to act as the loans' user, and slurmctld must answer."
         return Finding(CHECK, "failure", str(error), fix)
     if isinstance(outcome, Rejected):
         return Finding(CHECK, "failure", f"A loan of user {job.user} cannot run: {outcome.words}", _fix(loans, outcome))
-    return _in_its_partition(setup, request, outcome)
+    if fault := _partition_fault(setup, request, outcome):
+        return fault
+    if cluster.has_accounting and (fault := await _max_wall_fault(setup, transport, cluster, request, outcome)):
+        return fault
+    return Finding(CHECK, "ok", f"Slurm took a trial loan of user {job.user} in partition {outcome.partition}")
 
 
 def _outlasts(minutes: int, tenants: Mapping[str, Tenant]) -> Finding:
@@ -58,20 +64,43 @@ def _outlasts(minutes: int, tenants: Mapping[str, Tenant]) -> Finding:
     return Finding(check, "ok", f"Loans last {spell(minutes)}, which is longer than any tenant's job")
 
 
-def _in_its_partition(setup: Setup, request: Request, job: Accepted) -> Finding:
+def _partition_fault(setup: Setup, request: Request, job: Accepted) -> Finding | None:
     """Checks what Slurm does not hold against a job that is held."""
     if partition := setup.partitions.get(job.partition):
         name = partition.name
         if 0 < partition.max_minutes < request.minutes:
-            message = f"A loan asks for more time than the MaxTime of partition {name}, so it would wait for ever"
-            fix = f'Set {_KEY}.timeLimit to "{partition.max_minutes}", or give loans a partition without a MaxTime.'
-            return Finding(CHECK, "failure", message, fix)
+            return _too_long(f"the MaxTime of partition {name}", partition.max_minutes)
         if partition.down:
             return Finding(CHECK, "warning", f"Partition {name} is down", f"scontrol update Partition={name} State=UP")
         if outside := setup.lending - partition.nodes:
             message = f"Partition {name} lacks {some(outside)}, so no GPU is borrowed there"
             return Finding(CHECK, "warning", message, f"Add them to it, or change {_KEY}.partition.")
-    return Finding(CHECK, "ok", f"Slurm took a trial loan of user {request.user} in partition {job.partition}")
+    return None
+
+
+async def _max_wall_fault(
+    setup: Setup, transport: Transport, cluster: Cluster, request: Request, job: Accepted
+) -> Finding | None:
+    """Checks the MaxWall that binds: that of the partition's QOS, or else of the job's, or else of the association."""
+    try:
+        of_qos, associations = await read_max_walls(transport), await read_associations(transport, cluster.name)
+    except api.SlurmError as error:
+        fix = f"Start slurmrestd with `-s slurmctld,slurmdbd`, or see that no MaxWall is shorter than {_KEY}.timeLimit."
+        return Finding(CHECK, "skipped", f"Slurm took a trial loan, but its MaxWall was not read: {error}", fix)
+    partition = setup.partitions.get(job.partition)
+    limits = [(f"QOS {name}", of_qos.get(name, 0)) for name in (partition.qos if partition else "", job.qos)]
+    limits += (
+        (f"user {own.user}", own.max_minutes)
+        for own in sorted(associations, key=lambda association: not association.partition)
+        if (own.user, own.account) == (request.user, job.account) and own.partition in ("", job.partition)
+    )
+    whose, minutes = next((limit for limit in limits if limit[1]), ("", 0))
+    return _too_long(f"the MaxWall of {whose}", minutes) if 0 < minutes < request.minutes else None
+
+
+def _too_long(limit: str, minutes: int) -> Finding:
+    message = f"A loan asks for more time than {limit}, so it would wait for ever"
+    return Finding(CHECK, "failure", message, f'Set {_KEY}.timeLimit to "{minutes}", or lift that limit for loans.')
 
 
 def _fix(loans: LoanSettings, rejected: Rejected) -> str:
