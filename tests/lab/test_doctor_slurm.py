@@ -287,8 +287,9 @@ def test_a_loan_that_slurm_refuses_is_named_with_its_fix(lending, doctor, loans,
         ("scontrol update PartitionName=k8s", "MaxTime=600", "MaxTime=INFINITE"),
         ("sacctmgr -i modify qos pods set", "MaxWall=600", "MaxWall=-1"),
         (f"sacctmgr -i modify user {LOAN_USER} set", "MaxWall=600", "MaxWall=-1"),
+        ("sacctmgr -i modify qos normal set MaxWall=600; scontrol update PartitionName=k8s", "QoS=normal", "QoS="),
     ],
-    ids=["partition", "qos", "association"],
+    ids=["partition", "qos", "association", "partitions-qos"],
 )
 def test_a_loan_that_asks_for_more_time_than_slurm_gives_is_named(lending, doctor, command, change, undo):
     with changed(lending, f"{command} {change}", f"{command} {undo}"):
