@@ -246,6 +246,16 @@ def test_the_other_templates_read_a_spelling_as_the_service_does(helm):
 
 
 @pytest.mark.parametrize(
+    ("changes", "namespaces"),
+    [({"slurm": {}}, []), ({"slurm": {}, "wholeGpuNamespaces": "ml"}, ["ml"]), ({}, ["hpc"])],
+)
+def test_the_webhook_is_sent_every_gpu_pod_of_these_namespaces(helm, changes, namespaces):
+    webhook = helm(json.dumps(site_with(changes)))["MutatingWebhookConfiguration", "gresgate"]["webhooks"][0]
+    listed = re.search(r"'amd.com/gpu'\] && \(request.namespace in (\S+)", webhook["matchConditions"][1]["expression"])
+    assert json.loads(listed[1]) == namespaces
+
+
+@pytest.mark.parametrize(
     ("key", "text"),
     [
         ("slurm.url", "https://bob:hunter2@slurm.example"),

@@ -27,7 +27,7 @@ webhooks:
     {{- $tenants = append $tenants $namespace }}
     {{- if include "gresgate.on" $tenant.allPods }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
     {{- end }}
-    {{- $everyGpuPod := concat $tenants (include "gresgate.namespaces" .Values.wholeGpuNamespaces | fromJsonArray) }}
+    {{- $everyGpuPod := concat $tenants (include "gresgate.namespaces" .Values.wholeGpuNamespaces | fromJsonArray) | default list }}
     matchConditions:
       - name: not-a-mirror-pod
         expression: "!('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))"
