@@ -6,6 +6,7 @@ from gresgate.core.mig.gpu_node import LoanState, SlurmGpus
 from gresgate.core.objects.pod import Grant
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.plan import LoanRequest
+from tests.support.records import carved
 from tests.support.sharing import SLURMD_STARTED, SharedStory, in_tenant, shared
 from tests.support.stories import MEDIUM, SMALL, WHOLE, pod
 
@@ -63,6 +64,21 @@ def test_a_pod_that_may_not_move_borrows_on_its_own_node_though_another_has_room
     story.borrow(pod("moves", SMALL), node="a")
     story.cycle()
     assert (story.plan.borrow, story.plan.room) == ([LoanRequest(frozenset("a"), "a")], {"moves": "b"})
+
+
+def test_room_on_a_carved_node_outside_slurm_is_none_for_a_pod_that_needs_a_job():
+    story = SharedStory(shared("a"), carved("outside", 1))
+    story.borrow(pod("one", SMALL), node="a")
+    story.cycle()
+    assert (story.plan.borrow, story.plan.room) == ([LoanRequest(frozenset("a"), "a")], {})
+
+
+def test_a_pod_that_can_borrow_nowhere_is_told_of_the_node_that_came_closest():
+    story = SharedStory(shared("a"), shared("b"))
+    story.change_ledger("b", slurm=SlurmGpus(4))
+    story.borrow(pod("one", SMALL, nodeSelector={"kubernetes.io/hostname": "b"}))
+    assert story.cycle() == {"one": Reason.NO_LOAN_POSSIBLE}
+    assert "Node b cannot: it lends no GPU" in story.verdict("one").message
 
 
 def test_the_gpus_of_one_pod_are_borrowed_on_one_node_and_the_first_is_kept_meanwhile():

@@ -43,6 +43,7 @@ class Inventory:
         self.topology = Topology()
         self.allotted_on: dict[str, str] = {}  # by pod
         self.reserved: set[str] = set()
+        self.in_slurm: set[str] = set()  # of the nodes that have a GpuNode
         self.lenders: set[str] = set()  # the nodes whose GPUs are carved only on loan
         self.with_loans: set[str] = set()
         self.nodes_of_pool: dict[str, set[str]] = {}  # by NodePoolClaim
@@ -190,6 +191,8 @@ class Inventory:
         self.allotted_on |= dict.fromkeys(node.owners, node.name)
         if node.record.spec.reservation:
             self.reserved.add(node.name)
+        if node.record.spec.in_slurm:
+            self.in_slurm.add(node.name)
         if node.record.spec.needs_loans:
             self.lenders.add(node.name)
         if node.record.spec.loans:
@@ -203,7 +206,7 @@ class Inventory:
         for pod_uid in node.owners:
             if self.allotted_on.get(pod_uid) == node.name:
                 del self.allotted_on[pod_uid]
-        for index in (self.reserved, self.lenders, self.with_loans):
+        for index in (self.reserved, self.in_slurm, self.lenders, self.with_loans):
             index.discard(node.name)
         if pool := node.node.provisioned:
             self.nodes_of_pool[pool].discard(node.name)

@@ -6,6 +6,7 @@ borrowed. A loan on which no pod has a place is idle, and goes back after a whil
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -90,7 +91,7 @@ class _Borrowing:
         pod = replace(borrower.pod, grant=borrower.grant if borrower.node else _started_soon(borrower.grant, now))
         like = pod.signature, borrower.grant.seconds, "" if borrower.may_move else borrower.node
         if like not in self._prospects:
-            search, among = Search(pod, self._cluster), self._cluster.nodes if borrower.may_move else [borrower.node]
+            search, among = Search(pod, self._cluster), self._cluster.in_slurm if borrower.may_move else [borrower.node]
             if placement := (borrower.node and search.fit(borrower.node)) or search.best(among):
                 self._cluster.assume(pod, placement)
                 self.room[pod.key] = placement.node
@@ -108,10 +109,8 @@ class _Borrowing:
     def _prospects_of(self, search: Search, lenders: set[str]) -> _Prospects:
         """Finds the nodes that lend, and that lack nothing for the pod but a carved GPU."""
         causes = {}
-        for name in sorted(lenders):
-            if obstacle := search.obstacle(name):
-                is_only_full = obstacle.rule is has_free_slices
-                causes[name] = why_lends_nothing(self._cluster.nodes[name].record) if is_only_full else obstacle.why
+        for rule, name, why in sorted(filter(None, map(search.obstacle, lenders)), key=attrgetter("distance")):
+            causes[name] = why_lends_nothing(self._cluster.nodes[name].record) if rule is has_free_slices else why
         why_none = next((f"Node {name} cannot: {why}" for name, why in causes.items() if why), "None is in Slurm")
         return _Prospects(frozenset(name for name, why in causes.items() if not why), why_none)
 
