@@ -97,6 +97,8 @@ class Borrowing:
             return unknown_user(settings.user)
         if not (self._jobs.was_submitted_here(job) or job.user.partition("@")[0] == settings.user):
             return f"it is not a job of {settings.user}"
+        if job.is_pending and job.restarts:
+            return "it was requeued, and Slurm starts a new job minutes sooner"
         return why_cut_short(job, settings) if job.phase is Phase.RUNNING else ""
 
     async def _enter(self, job: Job, record: GpuNode | None) -> None:
