@@ -24,6 +24,9 @@ from gresgate.lab.user import User, tpu_pod
 _SLOTS, _SLOT_WIDTH = 8, 8
 _COLOURS = {1: "green", 2: "cyan", 4: "yellow", 8: "magenta"}
 _PODS = {"train": "3g.40gb", "serve": "2g.20gb", "chat": "1g.10gb", "embed": "1g.10gb"}
+_BORROWERS = {"notebook": "3g.40gb", "serve": "2g.20gb", "chat": "1g.10gb"}
+_SHARED_NODE = "shared-0"
+_VALUES = {"slurm": {"loans": {"idleSeconds": 1}}}
 
 
 def run_demo(slurm: Literal["real", "sim"], keep: bool = False) -> None:
@@ -31,7 +34,11 @@ def run_demo(slurm: Literal["real", "sim"], keep: bool = False) -> None:
     home = Path(tempfile.mkdtemp(prefix="gresgate-demo-"))
     lab, failed, kept = None, False, False
     try:
-        lab = up(home, Shape(slurm=slurm, cloud=True), lambda step: console.print(step, style="dim"))
+        lab = up(
+            home,
+            Shape(slurm=slurm, cloud=True, shared_nodes=1, values=_VALUES),
+            lambda step: console.print(step, style="dim"),
+        )
         tour = _Tour(lab, console)
         tour.give()
         if keep:
@@ -54,7 +61,7 @@ class _Tour:
         self._lab = lab
         self._console = console
         self._mig, self._hpc = User(lab.api, "mig"), User(lab.api, "hpc")
-        self._tpu = User(lab.api, "tpu")
+        self._tpu, self._shared = User(lab.api, "tpu"), User(lab.api, "shared")
         self._slurm = Operator(lab.plan)
         self._began = time.monotonic()
 
@@ -64,6 +71,8 @@ class _Tour:
         kubernetes = self._lab.api.get("/version")["gitVersion"]
         self._console.print(f"\nReal Kubernetes {kubernetes}, {slurm}, emulated H100s, a stand-in for GKE.")
         steps = {
+            "One GPU goes from an sbatch job to slices": self._lend,
+            "It goes back to sbatch whole, and then to a pod": self._give_back,
             "Slices are carved on demand, and packed": self._pack,
             "A pod that does not fit waits, says why, and starts when room frees": self._wait_for_room,
             "The node reboots, and its pods get their slices back": self._reboot,
@@ -82,6 +91,7 @@ class _Tour:
         self._mig.create("large", {"7g.80gb": 1})
         for name in ("first", "second"):
             self._hpc.create(name, {"gpu": 1})
+        self._shared.create("notebook", {"3g.40gb": 1})
         self._tpu.create_job("train", tpu_pod("2x4"), pods=2)
         self._console.print(
             "\nEvery step passed. The lab stays up, with some pods that run and some that wait.", style="bold"
@@ -91,6 +101,40 @@ class _Tour:
         self._console.print(
             "\n  ".join(["In a shell:", f". {shlex.quote(str(self._lab.plan.home / 'env'))}", *commands])
         )
+
+    def _lend(self) -> None:
+        batch = self._slurm.sbatch_gpus(1, _SHARED_NODE)
+        self._until_batch_job_runs(batch)
+        for name, profile in _BORROWERS.items():
+            self._shared.create(name, {profile: 1})
+        self._say(f"{len(_BORROWERS)} pods ask for slices")
+        self._say(f"pod notebook waits: {self._shared.until_waiting('notebook', Reason.LOAN_PENDING, 'PENDING')}")
+        self._slurm.scancel(batch)
+        self._say(f"batch job {batch} ends")
+        for name in _BORROWERS:
+            self._shared.until_ready(name)
+        self._say("gresgate borrows the GPU and turns MIG on, and the pods run")
+        self._draw(_SHARED_NODE)
+
+    def _give_back(self) -> None:
+        batch = self._slurm.sbatch_gpus(1, _SHARED_NODE)
+        self._say(f"batch job {batch} wants the GPU, and is {self._slurm.state(batch)}")
+        for name in _BORROWERS:
+            self._shared.delete(name)
+        self._say("the pods are deleted")
+        self._until_batch_job_runs(batch)
+        self._shared.create("train", {"gpu": 1})
+        self._shared.until_waiting("train", Reason.SLURM_PENDING)
+        self._slurm.scancel(batch)
+        self._shared.until_ready("train")
+        self._say(f"batch job {batch} ends, and pod train, which asked for nvidia.com/gpu, runs")
+        self._draw_whole("train", ["shared/train"])
+        self._shared.delete("train")
+
+    def _until_batch_job_runs(self, job: int) -> None:
+        wait_for(lambda: self._slurm.state(job) == "RUNNING", "the batch job to run")
+        self._say(f"batch job {job} has the only GPU of {_SHARED_NODE}, with MIG off")
+        self._draw_whole(f"batch job {job}", [])
 
     def _pack(self) -> None:
         for name, profile in _PODS.items():
@@ -121,7 +165,7 @@ class _Tour:
         self._draw()
 
     def _queue(self) -> None:
-        batch = self._slurm.sbatch("gpu:1")
+        batch = self._slurm.sbatch_gpus(1, "hpc-0")
         wait_for(lambda: self._slurm.state(batch) == "RUNNING", "the batch job to run")
         self._say(f"batch job {batch} takes the only GPU of hpc-0")
         self._hpc.create("simulate", {"gpu": 1})
@@ -162,11 +206,17 @@ class _Tour:
     def _say(self, what: str) -> None:
         self._console.print(Text.assemble((f"  {time.monotonic() - self._began:5.2f} s  ", "dim"), what))
 
-    def _draw(self) -> None:
+    def _draw_whole(self, holder: str, pods: list[str]) -> None:
+        (gpu,) = self._lab.devices(_SHARED_NODE)
+        if gpu["mig"] or gpu["pods"] != pods:
+            raise LabError(f"{holder} should have the GPU whole and alone, but the node shows {gpu}")
+        self._console.print(Text.assemble("   GPU 0   ", (f"[{holder:^{_SLOTS * _SLOT_WIDTH - 2}}]", _COLOURS[_SLOTS])))
+
+    def _draw(self, node: str = "mig-0") -> None:
         """Draws the hardware's own slices, named from the ledger."""
-        allocations = self._lab.api.get(paths.named(paths.GPU_NODES, "mig-0"))["spec"].get("allocations", ())
+        allocations = self._lab.api.get(paths.named(paths.GPU_NODES, node))["spec"].get("allocations", ())
         owners = {allocation["start"]: allocation["pod"]["name"] for allocation in allocations}
-        slices = {piece["start"]: piece for piece in self._lab.gpus("mig-0")}
+        slices = {piece["start"]: piece for piece in self._lab.gpus(node)}
         row, slot = Text("   GPU 0   "), 0
         while slot < _SLOTS:
             size = slices[slot]["size"] if slot in slices else 1
