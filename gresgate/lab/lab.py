@@ -92,9 +92,9 @@ class Lab:
         self.order(node, "crash", noticed=noticed)
 
     def power_on(self, node: str) -> None:
-        self.order(self._node(node), "boot")
-        if self._has_fence(node):
+        if self._has_fence(self._node(node)):
             self._switch_slurmd("power_on", node)
+        self.order(node, "boot")
 
     def prove_fences(self, *nodes: str) -> None:
         """Runs a job on each node, as the install steps do, and waits until its agent has seen the Epilog run."""
