@@ -140,7 +140,7 @@ def test_a_jobs_tres_become_what_it_asks_of_each_node(read, tres, asked):
         {"Eligible": "Unknown"},
         {"AllocTRES": None, "ReqTRES": "gres/gpu=1", "NNodes": "1"},
         {"JobName": '"a|b', "State": "CANCELLED by 0"},
-        {"": ""},  # --parsable ends each line with a |
+        {"JobName": "a|b", "Eligible": AT_NOON, "": ""},  # --parsable ends each line with a |
     ],
 )
 def test_sacct_may_spell_a_job_in_many_ways(read, fields):

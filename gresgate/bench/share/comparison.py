@@ -23,6 +23,14 @@ _TITLES = {
     "on_demand": "on demand (mig: OnDemand)",
 }
 _KINDS = {"sbatch_jobs": "sbatch jobs", "whole_gpu_pods": "whole-GPU pods", "slice_pods": "slice pods"}
+_CAUSES = {
+    "too_large": "that could never fit; see --nodes and --gpus-per-node",
+    "no_gpus": "without GPUs",
+    "never_ran": "that never ran",
+    "still_running": "that had not ended",
+    "listed_twice": "that were listed before",
+    "loan": "of gresgate's own loans",
+}
 
 
 def measure(trace: Trace, site: Site) -> dict[str, Any]:
@@ -114,7 +122,7 @@ def table(report: dict[str, Any]) -> Group:
 
 
 def _notes(report: dict[str, Any]) -> list[str]:
-    notes = [f"Skipped, {cause.replace('_', ' ')}: {count:,}" for cause, count in report["skipped"].items()]
+    notes = [f"Skipped: {count:,} {_CAUSES[cause]}" for cause, count in report["skipped"].items()]
     if report["requests_of"]["slice_pods"] and not report["carved_nodes"]["by_gpu"]:
         notes.append("No node can be spared for carving, so under the first two rules each slice takes a whole GPU.")
     if not report["requests_of"]["whole_gpu_pods"]:

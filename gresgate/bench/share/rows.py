@@ -11,7 +11,7 @@ from gresgate.core.errors import Invalid
 
 _DELIMITERS = "|,;\t"
 _LINES_ABOVE_HEADER = 20
-_FREE_TEXT = ("jobname", "comment", "submitline", "constraints", "workdir")  # sacct does not escape a | in these
+_FREE_TEXT = ("jobname", "comment", "submitline", "constraints", "workdir")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _LARGEST = 10**10  # of seconds, three centuries. Milliseconds since 1970 are more, and so are refused.
 
@@ -58,20 +58,25 @@ def _rows(lines: Iterator[str], delimiter: str, columns: list[str], header_line:
         for cells in reader:
             bare = [_bare(cell) for cell in cells]
             if any(bare) and [cell.lower() for cell in bare] != columns:
-                yield Row(line, dict(zip(columns, _aligned(bare, columns, line), strict=False)))
+                yield _row(line, _rejoined(bare, columns) if delimiter == "|" else bare, columns)
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise Invalid(f"line {line}: {error}") from None
 
 
-def _aligned(cells: list[str], columns: list[str], line: int) -> list[str]:
-    extra = len(cells) - len(columns)
-    free = next((columns.index(name) for name in _FREE_TEXT if name in columns), None)
-    if extra > 0 and any(cells[len(columns) :]) and free is not None:
-        return [*cells[:free], "|".join(cells[free : free + extra + 1]), *cells[free + extra + 1 :]]
+def _rejoined(cells: list[str], columns: list[str]) -> list[str]:
+    """Gives the fields that are too many to the column of free text, where sacct does not escape a |."""
+    start = next((columns.index(name) for name in _FREE_TEXT if name in columns), None)
+    if start is None or len(cells) <= len(columns):
+        return cells
+    end = start + len(cells) - len(columns) + 1
+    return [*cells[:start], "|".join(cells[start:end]), *cells[end:]]
+
+
+def _row(line: int, cells: list[str], columns: list[str]) -> Row:
     if any(cells[len(columns) :]) or any(columns[len(cells) :]):
         raise Invalid(f"line {line}: it has {len(cells)} field(s), and the header has {len(columns)}")
-    return cells
+    return Row(line, dict(zip(columns, cells, strict=False)))
 
 
 def _bare(cell: str) -> str:
