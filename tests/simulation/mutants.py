@@ -15,6 +15,7 @@ class Mutant(NamedTuple):
     favoured: str  # what its storms are made of, so that most seeds will do; see `Storm`
     caught_by: str = ""  # words of the promise that must break, if not any will do
     also: tuple[tuple[str, str, str], ...] = ()  # further edits, where two places keep the one rule
+    is_rare: bool = False  # about one of its storms in ten catches it, which takes too long for the quick tests
 
 
 @contextmanager
@@ -25,13 +26,17 @@ def mutated(mutant):
         yield
 
 
+def _function_of(member):
+    return member.fget if isinstance(member, property) else member
+
+
 @contextmanager
 def _rewritten(target, old, new):
-    function = pkgutil.resolve_name(target)
+    function = _function_of(pkgutil.resolve_name(target))
     source, scope, original = textwrap.dedent(inspect.getsource(function)), {}, function.__code__
     assert source.count(old) == 1, f"{target} no longer has {old!r}"
     exec(source.replace(old, new), vars(sys.modules[function.__module__]), scope)
-    function.__code__ = scope[function.__name__].__code__
+    function.__code__ = _function_of(scope[function.__name__]).__code__
     try:
         yield
     finally:

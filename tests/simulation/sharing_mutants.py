@@ -22,7 +22,7 @@ MUTANTS = {
         "gresgate.reconcilers.slurm.loans:Loans._next",
         "job = await",
         "job = seen if seen and loan.state == 'Granted' else await",
-        "slice_pod kill_agent end_job ambushes",
+        "slice_pod end_pod snatches",
     ),
     "MIG goes on before the loan is open": Mutant(
         "gresgate.agent.sharing:_is_to_be_carved",
@@ -38,7 +38,7 @@ MUTANTS = {
         also=((f"{_FENCES}:due", " and allocation.boot_id == boot_id", ""),),
     ),
     "a loan outlasts a reboot": Mutant(
-        f"{_FENCES}:due", " and loan.boot_id == boot_id", "", "slice_pod slice_pod reboot device_order"
+        f"{_FENCES}:due", " and loan.boot_id == boot_id", "", "slice_pod reboot device_order", is_rare=True
     ),
     "a fence comes down with MIG on": Mutant(
         f"{_FENCES}:must_stay", "fence.lent and", "False and", "slice_pod end_pod end_job jam_gpu ambushes"
@@ -60,10 +60,11 @@ MUTANTS = {
         "gresgate.reconcilers.slurm.loans:Loans._reconcile",
         "swap(record,",
         "swap(type('Seen', (), {'key': name, 'version': ''}),",
-        "slice_pod end_pod end_pod stalls lags two_leaders",
+        "slice_pod slice_pod end_pod end_job stalls two_leaders",
+        is_rare=True,
     ),
     "a pod's loan is taken for a leak": Mutant(
-        "gresgate.reconcilers.slurm.leaks:Leaks._tag_if_ours", "job.tag.is_loan", "False", "slice_pod"
+        "gresgate.reconcilers.slurm.leaks:Leaks._tag_if_ours", "job.tag.is_loan", "False", "slice_pod stalls"
     ),
     "a doubtful order is guessed": Mutant(
         "gresgate.core.mig.gpu_order:gpu_map", "by_bus != by_file", "False", "whole_pod doubt device_order"
@@ -75,13 +76,13 @@ MUTANTS = {
         "gresgate.extender.binder:Binder._run_of",
         "pod.grant != job.grant_on(granted)",
         "False",
-        "whole_pod requeue ambushes device_order",
+        "whole_pod end_pod snatches",
     ),
     "an earlier job's allocation serves the next": Mutant(
         "gresgate.core.scheduling.node_info:NodeInfo._still_serve",
         "gpus != self.granted_gpus(pod)",
         "False",
-        "whole_pod end_job requeue kill_agent ambushes",
+        "whole_pod end_pod snatches",
     ),
     "a node lends without proof of its Epilog": Mutant(
         f"{_LOANS}:has_fence", "return slurm", "return True or slurm", "slice_pod no_epilog"
@@ -99,36 +100,30 @@ MUTANTS = {
         "slice_pod max_gpus",
     ),
     "a loan is asked for before all are known": Mutant(
-        "gresgate.reconcilers.slurm.borrowing:Borrowing._may_submit",
-        "return self._cluster",
-        "return True or self._cluster",
+        "gresgate.reconcilers.slurm.loan_jobs:LoanJobs.may_submit",
+        "return self._now()",
+        "return True or self._now()",
         "slice_pod crashes losses max_gpus",
     ),
     "a pod outlives its loan": Mutant(
         f"{_LOANS}:why_loan_is_lost", "loan.ended and", "False and", "slice_pod slice_pod end_job"
     ),
     "a loan's restart count is not checked": Mutant(
-        f"{_LOANS}:why_ended", "job.restarts != loan.restarts", "False", "slice_pod requeue blackout"
+        f"{_LOANS}:why_ended", "job.restarts != loan.restarts", "False", "slice_pod end_pod end_pod snatches"
     ),
     "a loan is known by its id alone": Mutant(
-        f"{_LOANS}:why_ended", " and job.tag and job.tag.owner.uid == loan.uid", "", "slice_pod wipe"
+        f"{_LOANS}:why_ended", " and job.tag and job.tag.owner.uid == loan.uid", "", "slice_pod wipe", is_rare=True
     ),
     "a GpuNode goes with its loans": Mutant(
         "gresgate.reconcilers.mig.node_records:_is_empty",
-        " or record.spec.loans",
-        "",
+        "record.spec.loans or reported",
+        "False",
         "slice_pod end_pod drop_gpu_pool ambushes",
     ),
-    "a switch that failed stays pending": Mutant(
-        "gresgate.agent.switches:_turn_on",
-        "hardware.disable_mig(gpu)",
-        "pass",
-        "slice_pod outside_pod jam_gpu ambushes",
-    ),
-    "MIG goes on under a whole-GPU pod": Mutant(
-        "gresgate.agent.sharing:wanted_mode",
-        " or any(holding.is_whole for holding in held)",
-        "",
-        "outside_pod outside_pod end_pod lags kill_agent",
+    "a GPU with slices is handed out whole": Mutant(
+        "gresgate.core.scheduling.node_info:NodeInfo.free_whole",
+        "(*spec.allocations, *self.record.status.slices, *assumed)",
+        "(*spec.allocations, *self.record.status.slices, *assumed) if place.is_whole",
+        "outside_pod",
     ),
 }

@@ -26,6 +26,14 @@ OUTSIDE = "outside-0"
 _SMALL_FIRST = [*PROFILES[:3], *PROFILES]
 
 
+def _entries(record):
+    return [*record["spec"].get("allocations", ()), *record["spec"].get("loans", ())]
+
+
+def _has_new_entry(old, new):
+    return len(_entries(new)) > len(_entries(old))
+
+
 def _target_of(plural, old, new):
     """Returns the node and the job that a change has just brought a step further, if any."""
     if plural == "pods":
@@ -33,7 +41,7 @@ def _target_of(plural, old, new):
         return node and job and not node_of(old) and (node, int(job))
     if plural != "gpunodes":
         return None
-    before, after = ([*each["spec"].get("allocations", ()), *each["spec"].get("loans", ())] for each in (old, new))
+    before, after = _entries(old), _entries(new)
     changed = [entry for entry in after if entry not in before] or after
     return changed and (name_of(new), changed[-1].get("job"))
 
@@ -41,7 +49,7 @@ def _target_of(plural, old, new):
 class SharingStorm(Storm):
     """Its faults also come as ambushes: right after a step of a hand-over, and aimed at its node and its job.
 
-    `favoured` may also name `ambushes`, `time_limits`, `max_gpus`, `no_epilog`, `device_order`, `doubt` and `resets`.
+    `favoured` may also name `ambushes`, `snatches`, `time_limits`, `max_gpus`, `no_epilog`, `device_order`, `doubt`, `untried`, `early` and `resets`.
     """
 
     ARRIVALS = ("whole_pod", "whole_pod", "gang", "slice_pod", "slice_pod", "slice_pod", "outside_pod")
@@ -58,6 +66,7 @@ class SharingStorm(Storm):
         "reboot",
     )
     FAULTS += ("kill_agent", "kill_agent", "jam_gpu", "crash", "blackout", "swap_leaders", "cordon", "drop_gpu_pool")
+    FAULTS += ("snatch", "sbatch")
     SECONDS, EVENTS_A_SECOND, QUIET_SECONDS = 25, 0.7, 15
 
     def __init__(self, seed, folder, favoured=()):
@@ -92,7 +101,7 @@ class SharingStorm(Storm):
             slurmd = machine.slurmd = Slurmd(world, machine, order, said, bound=rng.choice((8, 120)))
             slurmd.has_epilog = not (lacks_epilog and name == flawed)
             # Unless an Epilog has run since slurmd started, what is there was left by one that may be gone.
-            slurmd.leave_proof(now() if slurmd.has_epilog and rng.random() < 0.7 else now() - 3600)
+            slurmd.leave_proof(now() if slurmd.has_epilog and not self._level("untried", 0, 0, 1) else now() - 3600)
             self._add(machine, **{"gpuOrder": said} if said else {})
         self._add(machine := SharedMachine(world, OUTSIDE, 2, "a100-80gb" if needs_reset else "h100-80gb"))
         if needs_reset:
@@ -109,13 +118,21 @@ class SharingStorm(Storm):
 
     async def _play(self, events):
         self._ambush_chance = self._level("ambushes", 0, 0.05, 0.2)
+        self._snatch_chance = self._level("snatches", 0, 0, 0.2, 0.6)
         self._ambushes = [event for event in events if event in self.FAULTS]
-        await super()._play([*events, "sbatch"])
+        for _ in range(3):
+            self._let_happen(self.rng.choice([event for event in events if event in self.ARRIVALS]))
+        await asyncio.sleep(self._level("early", 6, 6, 0))  # so that most faults find something to break
+        await super()._play(events if self._favoured else [*events, "sbatch"])
         self._ambushes = []
 
     def _on_change(self, plural, old, new, _actor):
         target = self._ambushes and old and new and _target_of(plural, old, new)
-        if target and self.rng.random() < self._ambush_chance:
+        if target and _has_new_entry(old, new) and self.rng.random() < self._snatch_chance:
+            self._target = target
+            self._snatch()  # before the agent has seen the entry
+            self._target = None
+        elif target and self.rng.random() < self._ambush_chance:
             asyncio.get_running_loop().call_later(self.rng.choice((0, 0.01, 0.03, 0.1)), self._ambush, target)
 
     def _ambush(self, target):
@@ -169,6 +186,16 @@ class SharingStorm(Storm):
             job.told_to_leave = self.rng.random() < 0.5
             self.world.slurm.requeue(job)
 
+    def _snatch(self):
+        """Hands a job's GPUs on as fast as its Epilog allows. A job that is requeued starts again on what is left."""
+        if job := self._some_job():
+            job.told_to_leave, job.priority = True, 0
+            self.rng.choice((self.world.slurm.requeue, self.world.slurm.preempt))(job)
+            self.world.slurm.submit(SimJob("bob", gres=(Gres("gpu", "", 1),), minutes=0.02))
+            self.world.tick()
+            job.priority = 1
+            self.world.tick()
+
     def _preempt(self):
         """As in a partition with a GraceTime, during which the job is listed as RUNNING."""
         if (job := self._some_job()) and not job.preempted:
@@ -184,7 +211,11 @@ class SharingStorm(Storm):
             for job in slurm.gpu_holders(name).values():
                 node.reason = "state lost"
                 self.world.machines[name].slurmd.resume_after(job.id)
+        ids = len(slurm.jobs)
         slurm.wipe()
+        for _ in range(self.rng.choice((0, ids))):  # so that others' jobs have the ids of ours
+            slurm.submit(SimJob("bob", minutes=0.3))
+        self.world.tick()
 
     def _reconfigure(self):
         self.world.slurm.reconfigure()

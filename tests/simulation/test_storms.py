@@ -33,12 +33,22 @@ def test_every_promise_is_kept_and_a_seed_always_plays_the_same(storm, seeds):
 
 
 @cache
-def hunts(storm):
+def hunts(storm, is_rare):
     """One process plays them all, since it takes longer to start than to catch most."""
-    return dict(line.split(": ", 1) for line in simulate(storm, 0, 200, *MUTANTS[storm]))
+    names = [name for name, mutant in MUTANTS[storm].items() if mutant.is_rare == is_rare]
+    return dict(line.split(": ", 1) for line in simulate(storm, 0, 200, *names))
 
 
-@pytest.mark.parametrize(("storm", "mutant"), [("fleet", name) for name in MUTANTS["fleet"]])
-def test_a_promise_is_broken_when(storm, mutant):
-    assert ": promise " in hunts(storm)[mutant]
-    assert MUTANTS[storm][mutant].caught_by in hunts(storm)[mutant]
+@pytest.mark.parametrize(
+    ("storm", "name"),
+    [
+        pytest.param(storm, name, id=name, marks=[pytest.mark.long] * mutant.is_rare)
+        for storm, mutants in MUTANTS.items()
+        for name, mutant in mutants.items()
+    ],
+)
+def test_a_promise_is_broken_when(storm, name):
+    mutant = MUTANTS[storm][name]
+    outcome = hunts(storm, mutant.is_rare)[name]
+    assert ": promise " in outcome
+    assert mutant.caught_by in outcome

@@ -69,7 +69,7 @@ class World:
         """Raises what first goes wrong anywhere, a reconciler's unforeseen error included."""
         asyncio.get_running_loop().set_exception_handler(lambda _, context: self._on_loop_error(context))
         with mock.patch("secrets.token_hex", lambda n: self.rng.randbytes(n).hex()), self._failing_on_tracebacks():
-            self.spawn(self._tick())
+            self.spawn(self._keep_ticking())
             await asyncio.wait([self.spawn(story), self.failure], return_when=asyncio.FIRST_COMPLETED)
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
@@ -152,11 +152,14 @@ class World:
                 self.machines[new["spec"]["nodeName"]].notice(new)
         self._scheduler.on_change(plural, old, new)
 
-    async def _tick(self):
+    def tick(self):
+        self.promises.note_running_jobs()
+        self.slurm.tick()
+        self.promises.on_tick()
+
+    async def _keep_ticking(self):
         while True:
-            self.promises.note_running_jobs()
-            self.slurm.tick()
-            self.promises.on_tick()
+            self.tick()
             await asyncio.sleep(1)
 
     def _on_loop_error(self, context):
