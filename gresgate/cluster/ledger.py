@@ -19,8 +19,9 @@ class Ledger:
         self._kube = kube
         self._cache = snapshot.gpu_nodes
 
-    async def refresh(self, name: str) -> None:
-        self._cache.absorb(await self._kube.get(_path(name), GpuNode))
+    async def refresh(self, name: str) -> GpuNode:
+        """Reads the GpuNode from the API server."""
+        return self._cache.absorb(await self._kube.get(_path(name), GpuNode))
 
     async def create(self, name: str, spec: GpuNodeSpec) -> None:
         """Creates the GpuNode."""

@@ -39,7 +39,7 @@ class FleetStorm(Storm):
         self._priorities = self.rng.choice(((0,), (-10, 0, 0, 1000)))
         self._widgets = {}  # how many each node has
 
-    def _build(self):
+    def build(self):
         world = self.world
         for name in ("mig-0", "hpc-mig-0"):
             world.add_node(PlannedNode(name, "carved", False, {"carved": "yes"}, count=1))

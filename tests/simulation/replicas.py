@@ -21,14 +21,12 @@ class Replica:
 
     def __init__(self, world):
         self._world, self._tasks, self.leads = world, [], False
-        self.clients = (
-            Client(world.api, "gresgate", world.weather, self._wrote),
-            *(kind(world, self._wrote) for kind in (world.slurm_client, CloudClient)),
-        )
+        self.kube = Client(world.api, "gresgate", world.weather, self._wrote)
+        self._slurm, self._cloud = world.slurm_client(world, self._wrote), CloudClient(world, self._wrote)
         self.start()
 
     def start(self):
-        kube, slurm, _ = self.clients
+        kube, slurm = self.kube, self._slurm
         self._cluster = Cluster(kube, Snapshot(kube, now))
         self.chooser = Chooser(self._cluster.snapshot)
         self._binder = Binder(self._cluster, self.chooser, slurm, self._world.settings.installation)
@@ -37,7 +35,7 @@ class Replica:
             self.lead()
 
     def lead(self):
-        _, slurm, cloud = self.clients
+        slurm, cloud = self._slurm, self._cloud
         settings, self.leads = self._world.settings, True
         self._world.has_had_two_leaders |= any(other.leads for other in self._world.replicas if other is not self)
         if self._tasks:

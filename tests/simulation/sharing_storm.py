@@ -49,7 +49,8 @@ def _target_of(plural, old, new):
 class SharingStorm(Storm):
     """Its faults also come as ambushes: right after a step of a hand-over, and aimed at its node and its job.
 
-    `favoured` may also name `ambushes`, `snatches`, `time_limits`, `max_gpus`, `no_epilog`, `device_order`, `doubt`, `untried`, `early` and `resets`.
+    `favoured` may also name `ambushes`, `snatches`, `time_limits`, `max_gpus`, `no_epilog`, `device_order`, `doubt`,
+    `untried`, `early` and `resets`.
     """
 
     ARRIVALS = ("whole_pod", "whole_pod", "gang", "slice_pod", "slice_pod", "slice_pod", "outside_pod")
@@ -86,7 +87,7 @@ class SharingStorm(Storm):
         """A storm with favoured events has no other trouble than that which is named."""
         return levels[0] if self._favoured and what not in self._favoured else super()._level(what, *levels)
 
-    def _build(self):
+    def build(self):
         world, rng = self.world, self.rng
         flawed = rng.choice(list(SLURM_GPUS))  # so that the other always lends
         lacks_epilog, is_doubtful = (

@@ -14,7 +14,7 @@ STRANGERS_COMMENTS = ["", str(Tag("other", PodRef("hpc", "pod-1", "uid-1")))]
 
 
 class Storm:
-    """What all kinds of storm share. A kind builds its cluster in `_build`, and has a method for each of its events.
+    """What all kinds of storm share. A kind builds its cluster in `build`, and has a method for each of its events.
 
     A seed leaves some kinds of event out, so that the rest come thick enough to meet. `favoured` names the events to
     use, and may name `stalls`, `losses`, `lags` and `crashes` to have them at their worst, and `two_leaders`.
@@ -38,7 +38,7 @@ class Storm:
         return levels[-1] if what in self._favoured else self.rng.choice(levels)
 
     async def _story(self):
-        self._build()
+        self.build()
         self._start_service()
         await self._rage()
         await asyncio.sleep(api.LONGEST_STALL)  # by which time all that is down is back, too

@@ -1,11 +1,13 @@
 """Stories of what the cycle borrows from Slurm, and what it gives back."""
 
 import pytest
+from msgspec.structs import replace
 
 from gresgate.core.mig.gpu_node import LoanState, SlurmGpus
 from gresgate.core.objects.pod import Grant
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.plan import LoanRequest
+from gresgate.core.scheduling.queue import Borrower
 from tests.support.records import carved
 from tests.support.sharing import SLURMD_STARTED, SharedStory, in_tenant, shared
 from tests.support.stories import MEDIUM, SMALL, WHOLE, pod
@@ -240,3 +242,10 @@ def test_the_request_goes_with_its_last_pod():
     story.delete("one")
     story.settle()
     assert (story.plan.borrow, story.state.is_idle) == ([], True)
+
+
+def test_late_word_of_a_job_that_the_pod_has_lost_does_not_tie_it_to_that_node():
+    story = SharedStory(shared("a"))
+    story.create(jobless := in_tenant(pod("late", SMALL)))
+    assert not story.state.await_loan(Borrower(replace(jobless, job=7), Grant(), "a", may_move=False))
+    assert story.state.queue.borrowers == {}

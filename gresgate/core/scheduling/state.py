@@ -108,7 +108,9 @@ class State:
     def await_loan(self, borrower: Borrower) -> bool:
         """Takes in that a pod needs only a loan, until an admission check reports on it. Returns if that is news."""
         pod = self._pods.get(borrower.pod.key)
-        if pod is None or pod.granted_node or self.queue.borrowers.get(pod.key) == borrower._replace(pod=pod):
+        if pod is None or pod.granted_node or pod.job != borrower.pod.job:
+            return False  # without that job the pod would stay tied to its node, and nobody would report on it again
+        if self.queue.borrowers.get(pod.key) == borrower._replace(pod=pod):
             return False
         self.queue.checked.pop(pod.key, None)
         self.queue.borrowers[pod.key] = borrower._replace(pod=pod)

@@ -10,8 +10,10 @@ Writes: to Slurm, those jobs, their excluded nodes and their cancels; to a GpuNo
 import logging
 import secrets
 
+from msgspec.structs import replace
+
 from gresgate.cluster.handles import Cluster, SlurmCluster
-from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode, LoanState
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.advice import unknown_user
 from gresgate.core.scheduling.loan_requests import excluded_for, pair_up, why_waiting
@@ -19,6 +21,7 @@ from gresgate.core.scheduling.plan import LoanPlan, LoanRequest
 from gresgate.core.slurm.jobs import Job, Phase
 from gresgate.core.slurm.loans import granted_loan, has_fence, why_cut_short
 from gresgate.core.slurm.nodes import NodeMap
+from gresgate.kube.errors import NotFound
 from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.slurm.loan_jobs import LoanJobs
 from gresgate.runtime.work import Work
@@ -83,11 +86,12 @@ class Borrowing:
             await self._jobs.cancel(job, f"it is {job.state}")
 
     async def _record_of(self, job: Job, nodes: NodeMap) -> GpuNode | None:
-        records, node = self._cluster.snapshot.gpu_nodes, nodes.nodes.get(job.nodes[0]) if job.nodes else None
-        if node is None or records.get(node.name) is None:
+        """Reads the GpuNode of the job's node live, since a cache that lags may lack it altogether."""
+        node = nodes.nodes.get(job.nodes[0]) if job.nodes else None
+        try:
+            return await self._cluster.ledger.refresh(node.name) if node else None
+        except NotFound:
             return None
-        await self._cluster.ledger.refresh(node.name)
-        return records.get(node.name)
 
     def _why_useless(self, job: Job) -> str:
         """Says why the job can never be a loan. Whoever owns a job can use its GPU, so it must be the loans' user's."""
@@ -102,24 +106,34 @@ class Borrowing:
         return why_cut_short(job, settings) if job.phase is Phase.RUNNING else ""
 
     async def _enter(self, job: Job, record: GpuNode | None) -> None:
-        ledger, node = self._cluster.ledger, self._cluster.snapshot.nodes.get(record.key) if record else None
-        if not (record and node and record.spec.slurm and record.status.boot_id == node.boot_id):
-            await self._jobs.cancel(job, f"node {job.nodes[0]} does not lend now")
+        """Enters the job in the ledger, as Returning if the node does not lend now.
+
+        `Loans` then cancels it. A cancel from here could hit a loan that another leader has opened meanwhile.
+        """
+        loan = (
+            granted_loan(job, self._slurm.jobs.loans.get(job.id, ""), record, secrets.token_hex(6)) if record else None
+        )
+        if not (record and record.spec.slurm and loan):
+            return await self._jobs.cancel(job, f"it is not certain which GPU of node {job.nodes[0]} it has")
+        ledger, node = self._cluster.ledger, self._cluster.snapshot.nodes.get(record.key)
+        returned = [*record.spec.loans, replace(loan, state=LoanState.RETURNING)]
+        if node is None or record.status.boot_id != node.boot_id:
+            await ledger.swap(record, loans=returned)
+            self._jobs.note_failure(job, f"node {job.nodes[0]} does not lend now")
         elif not has_fence(record):
             # Its end makes the Epilog run, if there is one. Until that shows, the node lends nothing.
-            await ledger.swap(record, epilog_tried_since=record.spec.slurm.slurmd_start_time)
-            await self._jobs.cancel(job)
-        elif loan := granted_loan(job, self._slurm.jobs.loans.get(job.id, ""), record, secrets.token_hex(6)):
-            await ledger.swap(record, loans=[*record.spec.loans, loan])
-            self._jobs.note_success(job)
-            log.info("Slurm job %d has borrowed GPU %s of node %s", job.id, loan.gpu, node.name)
+            await ledger.swap(record, loans=returned, epilog_tried_since=record.spec.slurm.slurmd_start_time)
         else:
-            await self._jobs.cancel(job, f"it is not certain which GPU of node {node.name} it has")
+            await ledger.swap(record, loans=[*record.spec.loans, loan])
+            self._jobs.note_success()
+            log.info("Slurm job %d has borrowed GPU %s of node %s", job.id, loan.gpu, node.name)
+        self._jobs.forget(job)
 
     async def _match_the_plan(self, nodes: NodeMap) -> None:
         plan, now, settings = self._gate.loans, self._cluster.snapshot.now(), self._slurm.settings.loans
         # A job that the plan has not counted is on its way, even if it has just been entered.
         on_their_way = [job for job in self._jobs.unended() if job.tag and job.tag.owner.uid not in plan.counted]
+        are_all_known = self._jobs.may_submit  # a job that comes to light during the calls below is in no pair
         pairs, spare = pair_up(plan.borrow, on_their_way, nodes)
         news = ((request, why_waiting(job, now) if job else self._jobs.failure) for request, job in reversed(pairs))
         self._gate.report_loans({request.nodes: verdict for request, verdict in news if verdict})
@@ -130,7 +144,7 @@ class Borrowing:
         for request, serving in pairs:
             if serving:
                 await self._steer(serving, excluded_for(request, serving, nodes), nodes)
-            elif settings and self._jobs.may_submit:
+            elif settings and are_all_known and self._jobs.may_submit:
                 choices = request, LoanRequest(request.nodes)
                 await self._jobs.submit(settings, *(excluded_for(choice, None, nodes) for choice in choices))
 

@@ -81,14 +81,20 @@ class LoanJobs:
 
     async def cancel(self, job: Job, failure: str = "") -> None:
         if failure:
-            self._pause(Verdict(Reason.LOAN_FAILED, f"The loan in Slurm job {job.id} is of no use: {failure}"))
+            self.note_failure(job, failure)
         await self._slurm.api.cancel(self._as_its_user(job))
         log.info("cancelled Slurm job %d, a loan: %s", job.id, failure or "it is not needed")
-        self._submitted.discard(job.tag)
+        self.forget(job)
         await self._cache.read(job.id)
 
-    def note_success(self, job: Job) -> None:
+    def forget(self, job: Job) -> None:
+        """Notes that the job has been cancelled, or entered in a ledger."""
         self._submitted.discard(job.tag)
+
+    def note_failure(self, job: Job, why: str) -> None:
+        self._pause(Verdict(Reason.LOAN_FAILED, f"The loan in Slurm job {job.id} is of no use: {why}"))
+
+    def note_success(self) -> None:
         self.failure, self._failures = None, 0
 
     def _is_read(self, job_id: int) -> bool:
