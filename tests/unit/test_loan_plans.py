@@ -249,3 +249,14 @@ def test_late_word_of_a_job_that_the_pod_has_lost_does_not_tie_it_to_that_node()
     story.create(jobless := in_tenant(pod("late", SMALL)))
     assert not story.state.await_loan(Borrower(replace(jobless, job=7), Grant(), "a", may_move=False))
     assert story.state.queue.borrowers == {}
+
+
+def test_a_pod_whose_job_another_leader_gave_back_may_borrow_on_any_node():
+    story = SharedStory(shared("a"), shared("b"))
+    story.create(tied := replace(in_tenant(pod("tied", SMALL)), job=7))
+    story.state.await_loan(Borrower(tied, Grant(), "a", may_move=False))
+    story.cycle()
+    assert [request.nodes for request in story.plan.borrow] == [{"a"}]
+    story.change("tied", job=None)
+    story.cycle()
+    assert story.plan.borrow == [anywhere("a", "b")]

@@ -73,6 +73,8 @@ class State:
             self._take_back(pod.key)
         borrower = self.queue.borrowers.pop(pod.key, None)
         if borrower and exists and pod.awaits_node and not pod.granted_node and pod.notes == borrower.pod.notes:
+            if pod.job != borrower.pod.job:  # only that job tied it to a node
+                borrower = Borrower(pod, borrower.grant)
             self.queue.borrowers[pod.key] = borrower._replace(pod=pod)
         self.cluster.update_pod(pod, exists)
         self._split_by(fresh_terms)

@@ -114,7 +114,8 @@ class Borrowing:
             granted_loan(job, self._slurm.jobs.loans.get(job.id, ""), record, secrets.token_hex(6)) if record else None
         )
         if not (record and record.spec.slurm and loan):
-            return await self._jobs.cancel(job, f"it is not certain which GPU of node {job.nodes[0]} it has")
+            await self._jobs.cancel(job, f"it is not certain which GPU of node {job.nodes[0]} it has")
+            return
         ledger, node = self._cluster.ledger, self._cluster.snapshot.nodes.get(record.key)
         returned = [*record.spec.loans, replace(loan, state=LoanState.RETURNING)]
         if node is None or record.status.boot_id != node.boot_id:
