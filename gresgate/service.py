@@ -34,8 +34,6 @@ from gresgate.runtime.lease import Lease
 from gresgate.runtime.supervisor import Supervisor
 from gresgate.runtime.work import run_all
 from gresgate.slurm.api import Slurm
-from gresgate.slurm.library import LibrarySlurm
-from gresgate.slurm.rest import RestSlurm
 from gresgate.webhook.routes import webhook_routes
 
 _DRAIN_SECONDS = 5
@@ -44,7 +42,7 @@ _DRAIN_SECONDS = 5
 async def serve(settings: Settings, identity: str) -> None:
     """Runs until cancelled, and then lets requests finish and hands the lease over."""
     async with AsyncExitStack() as stack:
-        kube = watched = await stack.enter_async_context(Kube(settings.kubeconfig))
+        kube = watched = await stack.enter_async_context(Kube(settings.kubeconfig, compressed=False))
         slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
         providers = await _providers(settings.pools, kube, stack)
         if settings.observe_only:
@@ -53,7 +51,12 @@ async def serve(settings: Settings, identity: str) -> None:
         snapshot = Snapshot(kube, namespace=settings.namespace)
         cluster, chooser = Cluster(watched, snapshot), Chooser(snapshot)
         keeper = CertificateKeeper(kube, settings.namespace, settings.webhook)
-        lease = Lease(kube, settings.namespace, identity, lambda: lead(cluster, slurm, providers, settings))
+
+        async def lead_once_ready() -> None:
+            await chooser.was_ready.wait()  # pods that are admitted already come before the leader's own catching up
+            await lead(cluster, slurm, providers, settings)
+
+        lease = Lease(kube, settings.namespace, identity, lead_once_ready)
         journal, answers = Journal(snapshot), Answers(snapshot, lambda: chooser.inventory, settings)
         loops = Supervisor(snapshot, chooser, keeper, lease, journal)
 
@@ -90,6 +93,10 @@ async def reconcile(kube: Kube, settings: Settings) -> None:
 def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
     if settings is None:
         return nullcontext()
+    # Imported here, so that a site without Slurm starts sooner.
+    from gresgate.slurm.library import LibrarySlurm
+    from gresgate.slurm.rest import RestSlurm
+
     return RestSlurm(settings) if settings.backend == "rest" else LibrarySlurm(settings)
 
 

@@ -23,6 +23,7 @@ class Chooser:
         self.inventory = Inventory()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self.ready = False
+        self.was_ready = asyncio.Event()
         self.changed: Listeners[[]] = Listeners()  # hears of all but pods
 
     async def run(self) -> None:
@@ -31,6 +32,7 @@ class Chooser:
         async with feeding(self._snapshot, self.inventory, self.inventory.update_pod, lambda _: self.changed.notify()):
             try:
                 self.ready = True
+                self.was_ready.set()
                 await asyncio.Future()
             finally:
                 self.ready = False

@@ -52,10 +52,12 @@ class Kube:
     """A client of the API server.
 
     Watches and leases have connections of their own, so that neither waits behind a burst of other requests.
+    Within a cluster, replies need not be `compressed`, which costs the API server a fifth of a list's time.
     """
 
-    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
+    def __init__(self, kubeconfig: Path | None, context: str | None = None, compressed: bool = True) -> None:
         self._credentials = Credentials(kubeconfig, context)
+        self._headers = {"User-Agent": "gresgate", "Accept-Encoding": "gzip" if compressed else "identity"}
 
     async def __aenter__(self) -> Self:
         self._shared, self._reserved = (
@@ -156,7 +158,7 @@ class Kube:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         server = self._credentials
         session = self._reserved if "watch" in query or path.startswith(_LEASES) else self._shared
-        headers = {"Content-Type": content_type, "User-Agent": "gresgate", **await server.headers()}
+        headers = {"Content-Type": content_type, **self._headers, **await server.headers()}
         try:
             async with session.request(
                 method,

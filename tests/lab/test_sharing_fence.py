@@ -3,7 +3,6 @@
 import pytest
 
 from gresgate.agent.host import Host
-from gresgate.core.reasons import Reason
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from tests.support.labs import on
