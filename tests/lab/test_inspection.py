@@ -212,7 +212,8 @@ def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
     assert (expired["slurm-token"]["message"], expired["slurm"]["result"]) == ("It has expired", "failure")
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.iterdir()))
+# The examples for shared nodes run in test_shared_inspection.py, whose lab has such a node.
+@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.iterdir() if not path.match("shared-*")))
 def test_an_example_runs(lab, example):
     spec = list(yaml.safe_load_all((EXAMPLES / example).read_text()))[-1]["spec"]
     assert shell(lab, f"kubectl apply -f {EXAMPLES / example}").returncode == 0
