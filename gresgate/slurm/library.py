@@ -7,6 +7,8 @@ run in processes of their own, where neither can stop the webhook.
 import asyncio
 import importlib.util
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Self, TypeVar
@@ -88,4 +90,15 @@ class LibrarySlurm:
 
 
 def _new_workers() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"), _end_with_the_service)
+
+
+def _end_with_the_service() -> None:
+    """Has this worker exit once the service has, for one that is killed cannot tell it to."""
+
+    def watch() -> None:
+        if service := multiprocessing.parent_process():
+            service.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
