@@ -120,6 +120,18 @@ MUTANTS = {
         "False",
         "slice_pod end_pod drop_gpu_pool ambushes",
     ),
+    "a loan that is going back takes slices": Mutant(
+        "gresgate.core.mig.gpu_node:GpuNode.open_loans",
+        "loan.state is LoanState.OPEN and ",
+        "",
+        "slice_pod slice_pod end_job kill_agent",
+    ),
+    "an idle loan is kept": Mutant(
+        "gresgate.core.scheduling.loans:_is_idle", "return not", "return False and not", "slice_pod end_pod end_pod"
+    ),
+    "a GPU that needs a reset is switched": Mutant(
+        "gresgate.agent.sharing:wanted_mode", "not card.switches_freely", "False", "outside_pod resets"
+    ),
     "a GPU with slices is handed out whole": Mutant(
         "gresgate.core.scheduling.node_info:NodeInfo.free_whole",
         "(*spec.allocations, *self.record.status.slices, *assumed)",

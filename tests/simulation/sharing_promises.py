@@ -58,6 +58,8 @@ class SharingPromises(Promises):
         whole = [container for container in machine.containers.values() if whole_gpus_of(container.pod)]
         for index, gpu in enumerate(machine.slurmd.gpus if machine.slurmd else machine.hardware.gpus):
             pods = [container.pod for container in whole if any(held is gpu for held in container.gpus)]
+            if not machine.switches:
+                self.hold(8, has_mig(gpu) == (gpu.uuid in self.fixed_on), "a GPU that needs a reset was switched")
             if pods or has_mig(gpu):
                 where = f"GPU {index} of {machine.name}"
                 self.hold(8, len(pods) <= 1, f"two pods have {where}")
@@ -102,6 +104,11 @@ class SharingPromises(Promises):
         before = set(old.spec.allocations if old else ())
         for added in set(new.spec.allocations if new else ()) - before:
             self._boots[added.pod.uid] = added.boot_id
+            if added.job and not added.is_whole:
+                is_open = any(
+                    (loan.gpu, loan.job, loan.state) == (added.gpu, added.job, "Open") for loan in new.spec.loans
+                )
+                self.hold(8, is_open, f"a slice was allotted on loan {added.job}, which is not open")
         states = {loan.attempt: loan.state for loan in (old.spec.loans if old else ())}
         for loan in new.spec.loans if new else ():
             was_returning, is_returning = states.get(loan.attempt) == "Returning", loan.state == "Returning"

@@ -23,6 +23,7 @@ from tests.simulation.world import MIG, PROFILES, SLURM, World
 
 SLURM_GPUS = {"shared-0": 2, "shared-1": 3}
 OUTSIDE = "outside-0"
+_MOST_WAITING = 4  # pods. A longer queue costs time, and brings no more hand-overs.
 _SMALL_FIRST = [*PROFILES[:3], *PROFILES]
 
 
@@ -68,7 +69,7 @@ class SharingStorm(Storm):
     )
     FAULTS += ("kill_agent", "kill_agent", "jam_gpu", "crash", "blackout", "swap_leaders", "cordon", "drop_gpu_pool")
     FAULTS += ("snatch", "sbatch")
-    SECONDS, EVENTS_A_SECOND, QUIET_SECONDS = 25, 0.7, 15
+    SECONDS, EVENTS_A_SECOND, QUIET_SECONDS = 20, 0.8, 12
 
     def __init__(self, seed, folder, favoured=()):
         nodes = [SimNode(name, (Gres("gpu", "", n), Gres("mig", "", 7 * n))) for name, n in SLURM_GPUS.items()]
@@ -123,7 +124,7 @@ class SharingStorm(Storm):
         self._ambushes = [event for event in events if event in self.FAULTS]
         for _ in range(3):
             self._let_happen(self.rng.choice([event for event in events if event in self.ARRIVALS]))
-        await asyncio.sleep(self._level("early", 6, 6, 0))  # so that most faults find something to break
+        await asyncio.sleep(self._level("early", 5, 5, 0))  # so that most faults find something to break
         await super()._play(events if self._favoured else [*events, "sbatch"])
         self._ambushes = []
 
@@ -154,6 +155,8 @@ class SharingStorm(Storm):
         return not EmptySharedRoom(self.world, others).fits(pod)
 
     def _create(self, namespace, device, count=1, copies=1, labels={}):  # noqa: B006
+        if sum(not node_of(pod) for pod in self.world.api.all("pods")) >= _MOST_WAITING:
+            return
         spec = {"containers": [container({device: count})], "priority": self.rng.choice(self._priorities)}
         minutes = self.rng.choice((1, 1, 2, 2, 5, None) if self._loan_minutes else (1, None, None))
         annotations = {TIME_LIMIT: str(minutes)} if minutes and namespace == "hpc" else {}
