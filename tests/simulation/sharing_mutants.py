@@ -37,9 +37,7 @@ MUTANTS = {
         "whole_pod whole_pod reboot device_order",
         also=((f"{_FENCES}:due", " and allocation.boot_id == boot_id", ""),),
     ),
-    "a loan outlasts a reboot": Mutant(
-        f"{_FENCES}:due", " and loan.boot_id == boot_id", "", "slice_pod reboot device_order", is_rare=True
-    ),
+    "a loan outlasts a reboot": Mutant(f"{_FENCES}:due", " and loan.boot_id == boot_id", "", "slice_pod reboot"),
     "a fence comes down with MIG on": Mutant(
         f"{_FENCES}:must_stay", "fence.lent and", "False and", "slice_pod end_pod end_job jam_gpu ambushes"
     ),
@@ -124,7 +122,7 @@ MUTANTS = {
         "gresgate.core.mig.gpu_node:GpuNode.open_loans",
         "loan.state is LoanState.OPEN and ",
         "",
-        "slice_pod slice_pod end_job kill_agent",
+        "slice_pod preempt preempt jam_gpu max_gpus",
     ),
     "an idle loan is kept": Mutant(
         "gresgate.core.scheduling.loans:_is_idle", "return not", "return False and not", "slice_pod end_pod end_pod"

@@ -25,7 +25,7 @@ class SharingPromises(Promises):
         self._last_grants = {}  # by node and index
         self._loans = {}  # the grant of the loan on which each slice pod was bound, by its UID
         self._boots = {}  # of its node, when each pod was allotted its devices
-        self._opened = []  # the grants of the loans that a ledger has had as Open
+        self._opened = set()  # the loans that a ledger has had as Open: the grant, and the boot
         self.fixed_on = set()  # the GPUs that came with MIG on, and cannot switch
 
     def note_running_jobs(self):
@@ -76,7 +76,8 @@ class SharingPromises(Promises):
             self.hold(8, last is self._grant_of(pod), f"Slurm has granted {where} to another job than its pod's")
         else:
             self.hold(8, slurmd.has_epilog, f"{where} is lent, though the node has no Epilog")
-            self.hold(8, last in self._opened, f"{where} has MIG on, and Slurm has granted it to no open loan")
+            is_lent = (last, str(machine.boots)) in self._opened
+            self.hold(8, is_lent, f"{where} has MIG on, and Slurm has granted it to no open loan")
         if last:
             self._check_fence(machine, last, f"{where} is in use")
 
@@ -120,7 +121,8 @@ class SharingPromises(Promises):
                 self.hold(8, not has_slices, f"loan {loan.job} was given back with slices on it")
 
     def _check_opening(self, machine, loan):
-        self._opened.append(grant := self._grant_of_loan(loan.uid, loan.restarts))
+        grant = self._grant_of_loan(loan.uid, loan.restarts)
+        self._opened.add((grant, loan.boot_id))
         if loan.boot_id == str(machine.boots):
             self._check_fence(machine, grant, "a loan was opened")
 

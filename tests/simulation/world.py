@@ -71,10 +71,10 @@ class World:
         with mock.patch("secrets.token_hex", lambda n: self.rng.randbytes(n).hex()), self._failing_on_tracebacks():
             self.spawn(self._keep_ticking())
             await asyncio.wait([self.spawn(story), self.failure], return_when=asyncio.FIRST_COMPLETED)
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.wait(others)
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others, timeout=0.001)  # before Python 3.12, `wait_for` may swallow a cancel
         if self.failure.done():
             raise self.failure.result()
 
