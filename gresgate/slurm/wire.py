@@ -177,7 +177,8 @@ def submission(spec: JobSpec) -> dict[str, Any]:
         "environment": ["PATH=/usr/bin:/bin"],
         "minimum_nodes": spec.nodes,
         "maximum_nodes": spec.nodes,
-        "tasks_per_node": 1,
+        # Without a count of tasks Slurm 24.11 takes the fullest node with room, and with one the first.
+        "tasks_per_node": 1 if spec.nodes > 1 else 0,
         "cpus_per_task": per_node.cpus,
         "memory_per_node": _number(per_node.mebibytes),  # left out when zero, which Slurm reads as all of it
         "tres_per_node": ",".join(f"gres/{item}" for item in per_node.gres),

@@ -233,6 +233,12 @@ async def test_a_gang_reports_each_nodes_own_gpus(slurm, spec):
     assert job.gpus == ({} if spec.external else {"hpc-0": (1,), "hpc-1": (0,)})
 
 
+async def test_only_slurm_24_through_slurmrestd_gives_a_lone_job_the_fuller_node(slurm, spec, case):
+    await running(slurm, spec, seat=ONE_GPU, excluded=NOT_HPC_0 ^ {"hpc-0", "hpc-1"})
+    job = await running(slurm, spec, seat=ONE_GPU, excluded=NOT_HPC_0 - {"hpc-1"})
+    assert job.nodes == ("hpc-1" if case.startswith("trixie") else "hpc-0",)
+
+
 async def test_a_job_reports_the_gpus_that_sbatch_jobs_have_left(slurm, shared, operator):
     foreign = await asyncio.to_thread(operator.sbatch_gpus, 1, "shared-0")
     await in_phase(slurm, foreign, Phase.RUNNING)

@@ -38,6 +38,7 @@ def test_a_pod_gets_the_gpus_that_slurm_means(minors, order, gpus):
     [
         (lambda story: story.set_node(machine("a"), shared("a", minors=REVERSED)), "set gpuOrder in GpuPool pool"),
         (lambda story: story.change_ledger("a", slurm=SlurmGpus(3)), "Slurm counts 3 GPUs on it, and it has 4"),
+        (lambda story: story.change_ledger("a", slurm=SlurmGpus(4, is_mixed=True)), "type by type"),
         (lambda story: story.change_gpu("a", 3, uuid="", minor=None), "GPU 3 does not say where it is"),
         (lambda story: story.change_report("a", boot_id="earlier"), "has not reported since it booted"),
         (lambda story: story.change("train", grant=Grant()), "Slurm does not say which of its GPUs"),

@@ -137,6 +137,8 @@ spec:
                     type: string
                   slurmdStartTime:
                     type: integer
+                  isMixed:
+                    type: boolean
               loans:
                 type: array
                 items:

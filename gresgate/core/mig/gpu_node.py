@@ -111,6 +111,7 @@ class SlurmGpus(Record, frozen=True, omit_defaults=False):
     count: int = 0
     order: GpuOrder | None = None
     slurmd_start_time: int = 0  # 0 on an external node
+    is_mixed: bool = False  # it has several types of GPU, which Slurm numbers type by type
 
 
 class GpuNodeSpec(Record, frozen=True):

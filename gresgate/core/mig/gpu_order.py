@@ -24,7 +24,9 @@ def gpu_map(record: GpuNode) -> GpuMap:
     if silent := next((gpu for gpu in gpus if not (gpu.uuid and gpu.bus_id) or gpu.minor is None), None):
         return GpuMap(doubt=f"GPU {silent.index} does not say where it is, so Slurm's indices are not certain")
     by_bus, by_file = (tuple(gpu.uuid for gpu in sorted(gpus, key=attrgetter(key))) for key in ("bus_id", "minor"))
+    fix = f"set gpuOrder in GpuPool {record.spec.pool} to the one that gres.conf follows"
     if slurm.order is None and by_bus != by_file:
-        fix = f"set gpuOrder in GpuPool {record.spec.pool} to the one that gres.conf follows"
         return GpuMap(doubt=f"its GPUs have one order on the PCI bus and another by device file; {fix}")
+    if slurm.order is None and slurm.is_mixed:
+        return GpuMap(doubt=f"Slurm numbers its GPUs type by type; if that is also their PCI or file order, {fix}")
     return GpuMap(by_file if slurm.order == "DeviceFile" else by_bus)

@@ -32,11 +32,12 @@ class SlurmNode(Record, frozen=True):
 
     def gpus(self, order: GpuOrder | None, before: SlurmGpus | None) -> SlurmGpus:
         """Says how it numbers its GPUs. No job runs on an external node, so any order will do there."""
-        count = sum(item.units for item in self.gres if item.name == "gpu")
+        types = [item.units for item in self.gres if item.name == "gpu"]
         if self.external:
-            return SlurmGpus(count, order or "PCI")
+            return SlurmGpus(sum(types), order or "PCI")
         # After a restart of slurmctld the time is missing until slurmd has registered again.
-        return SlurmGpus(count, order, self.slurmd_start_time or (before.slurmd_start_time if before else 0))
+        start_time = self.slurmd_start_time or (before.slurmd_start_time if before else 0)
+        return SlurmGpus(sum(types), order, start_time, is_mixed=len(types) > 1)
 
 
 def ownership_markers(installation: str) -> tuple[str, str]:

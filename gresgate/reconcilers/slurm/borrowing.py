@@ -110,9 +110,8 @@ class Borrowing:
 
         `Loans` then cancels it. A cancel from here could hit a loan that another leader has opened meanwhile.
         """
-        loan = (
-            granted_loan(job, self._slurm.jobs.loans.get(job.id, ""), record, secrets.token_hex(6)) if record else None
-        )
+        user = self._slurm.jobs.loans.get(job.id, "")
+        loan = granted_loan(job, user, record, secrets.token_hex(6)) if record else None
         if not (record and record.spec.slurm and loan):
             await self._jobs.cancel(job, f"it is not certain which GPU of node {job.nodes[0]} it has")
             return
