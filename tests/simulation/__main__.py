@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.simulation import fleet_mutants, sharing_mutants
 from tests.simulation.clock import run_in_virtual_time
 from tests.simulation.fleet_storm import FleetStorm
-from tests.simulation.mutants import mutated
+from tests.simulation.mutants import Outdated, mutated
 from tests.simulation.promises import Broken
 from tests.simulation.sharing_storm import SharingStorm
 
@@ -47,9 +47,13 @@ def play_all(kind, seeds):
 
 def hunt(kind, name, seeds):
     mutant = MUTANTS[kind][name]
-    with mutated(mutant):
-        outcomes = (play(kind, seed, mutant.favoured.split()) for seed in seeds)
-        print(f"{name}: {next((line for kept, line in outcomes if not kept), 'not caught')}", flush=True)
+    try:
+        with mutated(mutant):
+            outcomes = (play(kind, seed, mutant.favoured.split()) for seed in seeds)
+            outcome = next((line for kept, line in outcomes if not kept), "not caught")
+    except Outdated as why:
+        outcome = str(why)
+    print(f"{name}: {outcome}", flush=True)
 
 
 def main():

@@ -41,7 +41,7 @@ MUTANTS = {
         "slice_pod slice_pod end_pod kill_agent",
     ),
     "the agent destroys a prepared slice": Mutant(
-        "gresgate.agent.carving:Carving._is_unwanted", "holding.prepared or ", "", "slice_pod slice_pod end_pod"
+        "gresgate.agent.carving:Carving._is_needed", "holding.prepared or ", "", "slice_pod slice_pod end_pod"
     ),
     "a GpuNode goes with its pool": Mutant(
         "gresgate.reconcilers.mig.node_records:_is_empty",

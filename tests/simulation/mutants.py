@@ -8,6 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 
+class Outdated(Exception):
+    pass
+
+
 class Mutant(NamedTuple):
     target: str
     old: str
@@ -34,7 +38,8 @@ def _function_of(member):
 def _rewritten(target, old, new):
     function = _function_of(pkgutil.resolve_name(target))
     source, scope, original = textwrap.dedent(inspect.getsource(function)), {}, function.__code__
-    assert source.count(old) == 1, f"{target} no longer has {old!r}"
+    if source.count(old) != 1:
+        raise Outdated(f"{target} no longer has {old!r} exactly once")
     exec(source.replace(old, new), vars(sys.modules[function.__module__]), scope)
     function.__code__ = _function_of(scope[function.__name__]).__code__
     try:
