@@ -76,7 +76,7 @@ MUTANTS = {
     "a job label is written unconditionally": Mutant(
         "gresgate.reconcilers.slurm.submitter:Submitter.assign",
         "await self._cluster.pods.patch_metadata(pod,",
-        "await self._cluster.pods.patch_metadata(replace(pod, version=''),",
+        "await self._cluster.pods.patch_metadata(msgspec.structs.replace(pod, version=''),",
         "job_pod end_pod end_pod two_leaders stalls",
     ),
     "a job is cancelled when its pod starts terminating": Mutant(
