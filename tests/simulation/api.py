@@ -174,6 +174,8 @@ class Client(Kube):
         def request():
             return self._api.handle(method, path, body, query or {}, content_type, self._actor)
 
+        if any(field in str(body) for field in self._weather.slow_fields) and self._weather.happens(0.5):
+            await asyncio.sleep(self._weather.rng.uniform(0, LONGEST_STALL))
         return msgspec.json.encode(await self._link.carry(request, method != "GET", path.endswith("/binding")))
 
     async def watch(self, path, query, version):

@@ -77,7 +77,7 @@ MUTANTS = {
         "gresgate.reconcilers.slurm.submitter:Submitter.assign",
         "await self._cluster.pods.patch_metadata(pod,",
         "await self._cluster.pods.patch_metadata(msgspec.structs.replace(pod, version=''),",
-        "job_pod end_pod end_pod two_leaders stalls",
+        "job_pod end_pod two_leaders slow:slurm-ticket",
     ),
     "a job is cancelled when its pod starts terminating": Mutant(
         "gresgate.core.slurm.orphans:holds_job_until",

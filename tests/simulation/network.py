@@ -13,6 +13,7 @@ class Weather:
     stall: float = 0
     loss: float = 0
     lag: float = 0
+    slow_fields: tuple[str, ...] = ()  # every other write that names one stalls
     pods_have_lagged: bool = False
     written_at: float = 0  # when a write was last sent, whether or not it changed anything
 

@@ -58,8 +58,7 @@ MUTANTS = {
         "gresgate.reconcilers.slurm.loans:Loans._reconcile",
         "swap(record,",
         "swap(type('Seen', (), {'key': name, 'version': ''}),",
-        "slice_pod slice_pod end_pod end_job stalls two_leaders",
-        is_rare=True,
+        "slice_pod end_job two_leaders slow:Open",
     ),
     "a pod's loan is taken for a leak": Mutant(
         "gresgate.reconcilers.slurm.leaks:Leaks._tag_if_ours", "job.tag.is_loan", "False", "slice_pod stalls"

@@ -17,7 +17,8 @@ class Storm:
     """What all kinds of storm share. A kind builds its cluster in `build`, and has a method for each of its events.
 
     A seed leaves some kinds of event out, so that the rest come thick enough to meet. `favoured` names the events to
-    use, and may name `stalls`, `losses`, `lags` and `crashes` to have them at their worst, and `two_leaders`.
+    use, and may name `stalls`, `losses`, `lags` and `crashes` to have them at their worst, `two_leaders`, and
+    `slow:FIELD` for writes of that field to stall often.
     """
 
     ARRIVALS: tuple[str, ...]
@@ -59,11 +60,13 @@ class Storm:
     async def _rage(self):
         world, rng, weather = self.world, self.rng, self.world.weather
         weather.stall, weather.loss, weather.lag = (self._level(x, 0, 0.01, 0.05) for x in ("stalls", "losses", "lags"))
+        weather.slow_fields = tuple(word.removeprefix("slow:") for word in self._favoured if word.startswith("slow:"))
         crash_chance = self._level("crashes", 0, 0.02, 0.1)
         world.is_fatal_write = lambda: rng.random() < crash_chance
         events = [event for event in self._favoured if event in self.ARRIVALS + self.FAULTS]
         await self._play(events or [*2 * rng.sample(self.ARRIVALS, 2), "end_pod", *rng.sample(self.FAULTS, 5)])
         weather.stall = weather.loss = weather.lag = crash_chance = 0
+        weather.slow_fields = ()
         world.replicas[1].follow()
         if not world.replicas[0].leads:
             world.replicas[0].lead()
