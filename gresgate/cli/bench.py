@@ -103,6 +103,19 @@ def slurm(
 
 
 @app.command()
+def loans(
+    samples: Annotated[int, typer.Option(min=1, help="Loans to time, and pods on each kind of node.")] = 40,
+    output: Output = Format.TEXT,
+) -> None:
+    """Measure how fast a GPU is borrowed from real Slurm and given back, and a slice on a loan. It needs root."""
+    with in_lab():
+        from gresgate.bench import figures, loans
+
+        report = loans.measure(samples, _say)
+    emit(output, report, figures.table(report))
+
+
+@app.command()
 def scale(
     nodes: Annotated[int, typer.Option(min=10, max=10_000, help="Each has 8 pods, and 2 more wait.")] = 5000,
     rounds: Rounds = 3,

@@ -37,6 +37,18 @@ def test_scale():
     assert report["for_each_freed_slice"]["large"]["bound"] == "4 of 4"
 
 
+def test_loans():
+    require("real Slurm", why_no_real_slurm())
+    report = bench("loans", "--samples=2")
+    starts = report["created_to_ready_seconds"]
+    on_a_loan, carved = starts["on_a_loan"]["median"], starts["on_a_carved_node"]["median"]
+    assert report["ratio_to_carved_node"] == pytest.approx(on_a_loan / carved, abs=0.02)
+    assert (
+        min(report[f"{step}_seconds"]["min"] for step in ("loan_running_to_pod_bound", "idle_time_over_to_gpu_free"))
+        > 0
+    )
+
+
 def test_slurm():
     require("real Slurm", why_no_real_slurm())
     report = bench("slurm", "--jobs=30", "--samples=1")
