@@ -23,7 +23,7 @@ _VALUES = {"slurm": {"loans": {"idleSeconds": _IDLE_SECONDS}, "bindSeconds": 3}}
 _SHAPE = Shape(mig_nodes=0, slurm_nodes=0, slurm_mig_nodes=1, shared_nodes=1, slurm="real", values=_VALUES)
 
 
-def measure(samples: int, say: Callable[[str], object]) -> Report:
+def measure(samples: int, pods: int, say: Callable[[str], object]) -> Report:
     say("Starting a lab with real Slurm")
     with startup.temporary(_SHAPE) as lab:
         timer, lent, returned = _Timer(lab), [], []
@@ -33,7 +33,7 @@ def measure(samples: int, say: Callable[[str], object]) -> Report:
             say(f"Loan {number + 1}: its pod was bound after {lent[-1]:.2f} s; free after {returned[-1]:.2f} s")
         timer.lend("keeps-the-loan")
         starts: dict[str, list[float]] = {_LENDER: [], _CARVED: []}
-        for number in range(samples):
+        for number in range(pods):
             for node in random.sample(list(starts), len(starts)):
                 starts[node].append(timer.start(f"{node}-{number}", node))
             say(f"Pod {number + 1}: {starts[_LENDER][-1]:.2f} s on the loan, {starts[_CARVED][-1]:.2f} s if carved")

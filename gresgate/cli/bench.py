@@ -104,14 +104,15 @@ def slurm(
 
 @app.command()
 def loans(
-    samples: Annotated[int, typer.Option(min=1, help="Loans to time, and pods on each kind of node.")] = 40,
+    samples: Annotated[int, typer.Option(min=1, help="Loans to time.")] = 40,
+    pods: Annotated[int, typer.Option(min=1, help="Pods to time on a loan, and as many on a carved node.")] = 40,
     output: Output = Format.TEXT,
 ) -> None:
     """Measure how fast a GPU is borrowed from real Slurm and given back, and a slice on a loan. It needs root."""
     with in_lab():
         from gresgate.bench import figures, loans
 
-        report = loans.measure(samples, _say)
+        report = loans.measure(samples, pods, _say)
     emit(output, report, figures.table(report))
 
 

@@ -102,7 +102,7 @@ def _check(shape: Shape) -> None:
         raise Invalid(f"{'--site' if shape.site else '--accounting'} needs real Slurm")
     if shape.site and not (shape.slurm_mig_nodes or shape.shared_nodes):
         raise Invalid(
-            "--site needs --slurm-mig-nodes or --shared-nodes of at least 1, for one of those is its real node"
+            "--site needs --shared-nodes or --slurm-mig-nodes of at least 1, for one of those is its real node"
         )
     if shape.site and shape.cloud:
         raise Invalid("--site does not go with --cloud, whose stand-in its pods cannot reach")

@@ -39,7 +39,7 @@ def test_scale():
 
 def test_loans():
     require("real Slurm", why_no_real_slurm())
-    report = bench("loans", "--samples=2")
+    report = bench("loans", "--samples=2", "--pods=2")
     starts = report["created_to_ready_seconds"]
     on_a_loan, carved = starts["on_a_loan"]["median"], starts["on_a_carved_node"]["median"]
     assert report["ratio_to_carved_node"] == pytest.approx(on_a_loan / carved, abs=0.02)
