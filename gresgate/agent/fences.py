@@ -47,7 +47,7 @@ def due(spec: GpuNodeSpec, boot_id: str) -> Iterator[Fence]:
 def must_stay(fence: Fence, spec: GpuNodeSpec, holdings: Iterable[Holding], card: Card | None) -> bool:
     """Says whether a fence that is no longer due still holds something back."""
     return (
-        any(allocation.job == fence.job for allocation in spec.allocations)
+        any((allocation.job, allocation.gpu) == (fence.job, fence.gpu) for allocation in spec.allocations)
         or any(holding.gpu == fence.gpu and holding.job in (fence.job, None) for holding in holdings)
         or (fence.lent and _may_be_carved(card))
     )

@@ -49,6 +49,14 @@ def test_a_job_with_two_pods_is_fenced_until_the_last_has_ended(node):
         assert node.fenced == fenced
 
 
+def test_a_job_that_has_started_again_on_another_gpu_lets_go_of_the_first(node):
+    node.run(whole("requeued", FIRST, job=5), prepare=False)
+    again, successor = whole("again", SECOND, job=5), whole("successor", FIRST, job=6)
+    node.run(again)
+    assert node.run(again, successor) == {"again", "successor"}
+    assert node.fenced == [5, 6]
+
+
 def test_a_loan_turns_mig_on_only_while_it_is_open_or_has_slices(node):
     for entries, modes, fenced in (
         ([GRANTED], ["OFF", "OFF"], [7]),
