@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gresgate.agent.carving import Carving
 from gresgate.agent.holdings import Holding
-from gresgate.core.mig.gpu_node import Gpu, GpuNodeStatus, GpuState, Model, Slice
+from gresgate.core.mig.gpu_node import Fault, Gpu, GpuNodeStatus, GpuState, Model, Slice
 from gresgate.nvml.api import WHOLE_MODES, Card, Mode
 
 _PROBLEMS = {
@@ -32,7 +32,7 @@ def surveyed(boot_id: str, problem: str, carving: Carving, holdings: list[Holdin
         models=models,
         gpus=gpus,
         slices=tuple(sorted(_slices(carving, holdings), key=lambda piece: (piece.gpu, piece.start))),
-        faults=tuple(carving.faults.values()),
+        faults=tuple(_faults(carving)),
     )
 
 
@@ -75,6 +75,12 @@ def _why_fixed(card: Card, carving: Carving, holdings: list[Holding], models: tu
     if not all(any(holding.is_(instance) for holding in holdings) for instance in card.instances):
         return "it has a slice that gresgate did not make"
     return "" if carving.terms.spec.on_demand else "its pool does not have mig: OnDemand"
+
+
+def _faults(carving: Carving) -> Iterator[Fault]:
+    attempts = {allocation.pod.uid: allocation.attempt for allocation in carving.terms.spec.allocations}
+    for pod_uid, fault in carving.faults.items():
+        yield replace(fault, attempt=attempts.get(pod_uid, "")) if fault.fatal else fault
 
 
 def _slices(carving: Carving, holdings: list[Holding]) -> Iterator[Slice]:

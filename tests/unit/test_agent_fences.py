@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gresgate.core.mig.gpu_node import GpuNodeSpec, LoanState, Place, SlurmGpus
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, LoanState, Place, SlurmGpus
+from gresgate.core.objects.records import Metadata
 from gresgate.nvml.driver import Nvml
 from tests.support.records import ready_node
 from tests.support.shared_node import FIRST, IN_SLURM, SECOND, SharedNode, loan, piece, whole
@@ -170,6 +171,13 @@ def test_nothing_of_another_boot_is_fenced_or_served(node):
     assert (node.run(*old), node.faults) == (set(), {"train": "fatal", "small": "fatal"})
     assert (node.fenced, node.modes, node.devices("train")) == ([], ["OFF", "OFF"], None)
     assert node.run(old[2], whole("new", FIRST, job=9)) == {"new"}
+
+
+def test_the_fault_of_an_allocation_from_another_boot_does_not_end_a_pod_that_was_allotted_again(node):
+    node.run(old := replace(TRAIN, boot_id="earlier"))
+    for allocation, is_lost in ((old, True), (replace(TRAIN, attempt="second"), False)):
+        record = GpuNode(Metadata("node"), GpuNodeSpec(allocations=(allocation,)), node.status)
+        assert bool(record.fatal_fault_of("train")) == is_lost
 
 
 def test_a_fence_that_was_removed_is_put_back_and_a_file_that_is_not_ours_is_left(node):

@@ -299,6 +299,8 @@ spec:
                       type: string
                     fatal:
                       type: boolean
+                    attempt:
+                      type: string
               fenced:
                 type: array
                 items:

@@ -173,6 +173,7 @@ class Fault(Record, frozen=True):
     pod_uid: str
     message: str
     fatal: bool = False
+    attempt: str = ""  # of the allocation that a fatal one is about; empty if it holds for any
 
 
 class GpuNodeStatus(Record, frozen=True):
@@ -197,6 +198,11 @@ class GpuNode(Resource, frozen=True):
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)
+
+    def fatal_fault_of(self, pod_uid: str) -> Fault | None:
+        """Returns the fault that ends the pod. One about an allocation that the pod no longer has does not."""
+        attempts = {"", *(allocation.attempt for allocation in self.allocations_of(pod_uid))}
+        return next((f for f in self.status.faults if f.pod_uid == pod_uid and f.fatal and f.attempt in attempts), None)
 
     def open_loans(self) -> dict[str, Loan]:
         """Returns, by GPU, the loans that may take slices."""

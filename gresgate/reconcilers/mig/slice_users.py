@@ -56,7 +56,7 @@ class SliceUsers:
         record = self._current_report(pod.node) if pod and not pod.finished and pod.kill_time is None else None
         fault = record and next((fault for fault in record.status.faults if fault.pod_uid == pod_uid), None)
         if pod and fault and fault.fatal:
-            await self._cluster.pods.evict(pod, Verdict(Reason.SLICE_LOST, fault.message), max(pod.grace, 1))
+            await self._evict_if_lost(pod)
         elif pod and fault and self._recorded.get(pod_uid) != fault.message:
             await self._cluster.pods.record_event(pod, Verdict(Reason.SLICE_DELAYED, fault.message))
             self._recorded[pod_uid] = fault.message
@@ -68,6 +68,12 @@ class SliceUsers:
                 return await self._nudge(pod, record.status.boot_id, _LEAST_PAUSE_ONCE_PREPARED * any(prepared))
         self._nudging.pop(pod_uid, None)
         return None
+
+    async def _evict_if_lost(self, pod: Pod) -> None:
+        """Reads the GpuNode live first. In a cache that lags, the fault may be that of an earlier try to bind."""
+        await self._cluster.ledger.refresh(pod.node)
+        if (record := self._current_report(pod.node)) and (fault := record.fatal_fault_of(pod.key)):
+            await self._cluster.pods.evict(pod, Verdict(Reason.SLICE_LOST, fault.message), max(pod.grace, 1))
 
     def _current_report(self, name: str) -> GpuNode | None:
         node, record = self._cluster.snapshot.nodes.get(name), self._cluster.snapshot.gpu_nodes.get(name)
