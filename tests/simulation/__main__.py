@@ -50,7 +50,7 @@ def hunt(kind, name, seeds):
     try:
         with mutated(mutant):
             outcomes = (play(kind, seed, mutant.favoured.split()) for seed in seeds)
-            outcome = next((line for kept, line in outcomes if not kept), "not caught")
+            outcome = next((line for kept, line in outcomes if not kept and mutant.caught_by in line), "not caught")
     except Outdated as why:
         outcome = str(why)
     print(f"{name}: {outcome}", flush=True)
