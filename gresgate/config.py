@@ -99,6 +99,8 @@ class MigSettings(Section):
     profiles: Annotated[tuple[str, ...], ListOf(_PROFILE)] = ()
     reserve_after_seconds: Seconds = 120
     unschedulable_seconds: Seconds = 30
+    weights: dict[Annotated[str, formats.NAMESPACE], Count] = {}
+    move_seconds: Seconds = 60
 
 
 class SlurmSettings(Section):
@@ -219,6 +221,8 @@ class Settings(Section):
             self.mig.reserve_after_seconds,
             self.mig.unschedulable_seconds,
             self.slurm.loans if self.slurm else None,
+            self.mig.weights,
+            self.mig.move_seconds,
         )
 
     def tenant(self, namespace: str) -> Tenant | None:

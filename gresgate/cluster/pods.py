@@ -86,11 +86,7 @@ class Pods:
 
         It avoids the Eviction API, for a disruption budget cannot keep a pod on a GPU that is no longer its own.
         """
-        if self._snapshot.switches.is_paused(self._snapshot.now()):
-            await self.record_event(
-                pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions")
-            )
-            raise Paused(f"delete pod {pod.ref}: {verdict.message}")
+        await self._refuse_if_paused(pod, verdict)
         if not pod.disrupted:
             pod = await self._write_condition(pod, "DisruptionTarget", True, verdict)
         await self.record_event(pod, verdict)
@@ -98,9 +94,30 @@ class Pods:
         metrics.EVICTIONS.labels(verdict.reason).inc()
         log.info("deleted pod %s: %s", pod.ref, verdict.message)
 
+    async def request_eviction(self, pod: Pod, verdict: Verdict, dry_run: bool = False) -> None:
+        """Ends the pod through the Eviction API, with its whole grace period and an event that says why.
+
+        Raises Throttled if a disruption budget forbids it.
+        """
+        await self._refuse_if_paused(pod, verdict)
+        options = {"preconditions": {"uid": pod.key}, "dryRun": ["All"] if dry_run else None}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.ref.name}}
+        await self._kube.send("POST", paths.pod(pod.ref) + "/eviction", eviction | {"deleteOptions": options})
+        if not dry_run:
+            await self.record_event(pod, verdict)
+            metrics.EVICTIONS.labels(verdict.reason).inc()
+            log.info("evicted pod %s: %s", pod.ref, verdict.message)
+
     async def record_event(self, pod: Pod, verdict: Verdict) -> None:
         subject = {"apiVersion": "v1", "kind": "Pod", **msgspec.to_builtins(pod.ref)}
         await events.record(self._kube, subject, verdict, self._snapshot.now())
+
+    async def _refuse_if_paused(self, pod: Pod, verdict: Verdict) -> None:
+        if self._snapshot.switches.is_paused(self._snapshot.now()):
+            await self.record_event(
+                pod, Verdict(Reason.DELETION_HELD, f"{verdict.message}, but an admin has paused deletions")
+            )
+            raise Paused(f"delete pod {pod.ref}: {verdict.message}")
 
     async def _write_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict) -> Pod:
         condition = {

@@ -22,6 +22,7 @@ SETTINGS_PREFIX = "slurm.gresgate.io/"
 BRIDGE_PREFIX = "slurmjob.slinky.slurm.net/"
 GANG = "slurm.gresgate.io/gang"
 GANG_SIZE = "slurm.gresgate.io/gang-size"
+MOVABLE = "mig.gresgate.io/movable"
 
 # Written by workload controllers.
 POD_GROUP = "scheduling.x-k8s.io/pod-group"

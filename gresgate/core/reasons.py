@@ -19,6 +19,8 @@ class Reason(StrEnum):
     NO_NODE_FITS = "NoNodeFits"
     UNSCHEDULABLE = "Unschedulable"
     NO_GPU_FREE = "NoGpuFree"
+    NAMESPACE_AT_CAP = "NamespaceAtCap"
+    MAKING_ROOM = "MakingRoom"
 
     SLURM_PENDING = "SlurmPending"
     SLURM_UNREACHABLE = "SlurmUnreachable"
@@ -61,6 +63,8 @@ class Reason(StrEnum):
     GANG_TIMED_OUT = "GangTimedOut"
     SLICE_LOST = "SliceLost"
     LOAN_ENDED = "LoanEnded"
+    PREEMPTED = "Preempted"
+    MOVED = "Moved"
 
     # Only in explanations.
     NOT_SEEN = "NotSeenYet"

@@ -18,7 +18,7 @@ _CONTROLLERS = (
     *("serviceaccount", "namespace", "garbagecollector", "resourcequota", "clusterrole-aggregation"),
     *("job", "replicaset", "deployment", "statefulset", "daemonset", "podgc", "disruption"),
     *("resourceclaim-controller", "endpointslice", "root-ca-cert-publisher"),
-    *("nodelifecycle", "taint-eviction-controller"),
+    *("nodelifecycle", "taint-eviction-controller", "disruption"),
     *("persistentvolume-binder", "attachdetach", "ephemeral-volume", "pv-protection", "pvc-protection"),
 )
 _USERS = {

@@ -56,7 +56,17 @@ spec:
               or `wholeGpus: Agent`, gresgate''s agent hands
 
               out whole GPUs in place of a device plugin. `gpuOrder` says how Slurm
-              numbers a node''s GPUs.'
+              numbers a node''s GPUs.
+
+
+              The other keys concern pods outside Slurm. With `preemption: LowerPriority`,
+              a slice pod that finds no room evicts
+
+              pods of lower priority. `maxGpusByNamespace` caps what a namespace holds
+              in the pool, in GPUs, and its key `*`
+
+              stands for every other namespace. `timeLimitSeconds` limits how long
+              a pod holds a slice or a GPU.'
             type: object
             properties:
               nodeSelector:
@@ -207,6 +217,19 @@ spec:
                 - DeviceFile
                 - PCI
                 type: string
+              preemption:
+                enum:
+                - LowerPriority
+                - Never
+                type: string
+              maxGpusByNamespace:
+                type: object
+                additionalProperties:
+                  type: number
+                  minimum: 0
+              timeLimitSeconds:
+                type: integer
+                minimum: 1
           status:
             description: 'The totals of the pool''s nodes.
 

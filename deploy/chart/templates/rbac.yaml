@@ -20,9 +20,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch{{ if or .Values.slurm $provisions }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [gresgate.io], resources: [gpupools], verbs: [get, list, watch]}
   - {apiGroups: [gresgate.io], resources: [gpunodes, nodepoolclaims], verbs: [get, list, watch, create, patch, delete]}

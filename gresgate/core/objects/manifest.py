@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -131,6 +132,8 @@ class PodSpec(Record, frozen=True):
     affinity: _Affinity = _Affinity()
     tolerations: tuple[Toleration, ...] = ()
     priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = ""
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int = 30
     topology_spread_constraints: tuple[_Spread, ...] = ()
@@ -194,6 +197,7 @@ class _ContainerStatus(Record, frozen=True):
 
 class PodStatus(Record, frozen=True):
     phase: str = "Pending"
+    start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     init_container_statuses: tuple[_ContainerStatus, ...] = ()

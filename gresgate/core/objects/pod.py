@@ -126,6 +126,12 @@ class Pod(Record, frozen=True):
 
     grant: Grant | None = None  # set with `granted_node`, if the agent hands out whole GPUs there
 
+    priority_class: str = ""
+    may_preempt: bool = True
+    movable: bool = False  # it may be evicted to make room, and has a controller that makes it again
+    started: float = 0  # when its kubelet took it up
+    ready: bool = False
+
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
@@ -136,6 +142,7 @@ class Pod(Record, frozen=True):
         needs_job = names.NEEDS_JOB in meta.annotations
         needs_pool = names.NEEDS_POOL in meta.annotations
         job = meta.labels.get(names.JOB, "")
+        movable = meta.annotations.get(names.MOVABLE, "").strip().lower() == "true" and meta.controller is not None
         grace = meta.deletion_grace_period_seconds
         return cls(
             ref=PodRef(interned(meta.namespace), meta.name, meta.uid),
@@ -156,7 +163,7 @@ class Pod(Record, frozen=True):
             disrupted=doomed is not None,
             disruption=(doomed.reason, doomed.message) if doomed else None,
             needs_job=needs_job,
-            controller=meta.controller if needs_job or needs_pool else None,
+            controller=meta.controller if needs_job or needs_pool or movable else None,
             notes=job_notes(meta.labels | meta.annotations) if needs_job or needs_pool else {},
             deadline_seconds=spec.active_deadline_seconds,
             job=int(job) if job.isdecimal() else None,
@@ -171,6 +178,11 @@ class Pod(Record, frozen=True):
             exit_code=(status.exit_code or 1) if status.phase == "Failed" else 0,
             labels=_labels(meta.labels) if meta.labels else (),
             constraints=constraints,
+            priority_class=interned(spec.priority_class_name),
+            may_preempt=spec.preemption_policy != "Never",
+            movable=movable,
+            started=status.start_time.timestamp() if status.start_time else 0,
+            ready=status.condition("Ready", "True") is not None,
         )
 
     @property

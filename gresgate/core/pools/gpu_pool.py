@@ -1,9 +1,9 @@
 """The GpuPool resource, and which pool a node belongs to. Its CRD is generated from here."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Meta, UnsetType
 
 from gresgate.core.mig.gpu_node import GpuOrder, Model
 from gresgate.core.objects.demand import Demand
@@ -19,6 +19,10 @@ class GpuPoolSpec(Record, frozen=True):
     With `mig: Dynamic`, gresgate turns MIG on for the GPUs of the pool's nodes and carves them. With
     `mig: OnDemand`, a GPU is whole until a slice pod needs it. With that or `wholeGpus: Agent`, gresgate's agent hands
     out whole GPUs in place of a device plugin. `gpuOrder` says how Slurm numbers a node's GPUs.
+
+    The other keys concern pods outside Slurm. With `preemption: LowerPriority`, a slice pod that finds no room evicts
+    pods of lower priority. `maxGpusByNamespace` caps what a namespace holds in the pool, in GPUs, and its key `*`
+    stands for every other namespace. `timeLimitSeconds` limits how long a pod holds a slice or a GPU.
     """
 
     node_selector: LabelSelector | None = None
@@ -26,6 +30,9 @@ class GpuPoolSpec(Record, frozen=True):
     provision: Provision | None = None
     whole_gpus: Literal["DevicePlugin", "Agent"] = "DevicePlugin"
     gpu_order: GpuOrder | None = None
+    preemption: Literal["Never", "LowerPriority"] = "Never"
+    max_gpus_by_namespace: dict[str, Annotated[float, Meta(ge=0)]] = {}
+    time_limit_seconds: Annotated[int, Meta(ge=1)] | None = None
 
     @property
     def agent_has_whole_gpus(self) -> bool:

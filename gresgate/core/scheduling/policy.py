@@ -1,6 +1,6 @@
 """The settings that a scheduling cycle goes by."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gresgate.core.slurm.loan_settings import LoanSettings
@@ -13,3 +13,5 @@ class Policy(NamedTuple):
     reserve_after_seconds: float
     unschedulable_seconds: float
     loans: LoanSettings | None = None
+    weights: Mapping[str, int] = {}  # by namespace; 1 for any other
+    move_seconds: float = 60  # the pause after pods have been moved
