@@ -13,6 +13,7 @@ from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import SlurmSettings
 from gresgate.core.slurm.job_spec import JobSpec
 from gresgate.kube.client import Kube
+from gresgate.runtime.listeners import Listeners
 from gresgate.slurm.api import Refused, Slurm
 
 
@@ -23,6 +24,7 @@ class Cluster:
         self.pods = Pods(kube, self.snapshot)
         self.ledger = Ledger(kube, self.snapshot)
         self.pool_claims = PoolClaims(kube, self.snapshot)
+        self.tenant_changes: Listeners[[str]] = Listeners()  # told the namespace of each, once the settings have it
 
 
 class SlurmCluster:
