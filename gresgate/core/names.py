@@ -22,6 +22,7 @@ SETTINGS_PREFIX = "slurm.gresgate.io/"
 BRIDGE_PREFIX = "slurmjob.slinky.slurm.net/"
 GANG = "slurm.gresgate.io/gang"
 GANG_SIZE = "slurm.gresgate.io/gang-size"
+USER = "slurm.gresgate.io/user"  # asks for a Slurm user; on an admitted pod, it shows the one that it has
 MOVABLE = "mig.gresgate.io/movable"
 
 # Written by workload controllers.
@@ -32,6 +33,7 @@ LWS_SIZE = "leaderworkerset.sigs.k8s.io/size"
 # Written by gresgate alone: an admission policy guards this prefix on pods.
 OWN_PREFIX = "gresgate.io/"
 NEEDS_JOB = "gresgate.io/needs-job"
+RECORDED_USER = "gresgate.io/slurm-user"  # of the person who made the pod; on pod templates too
 JOB = "gresgate.io/slurm-job"
 TICKET = "gresgate.io/slurm-ticket"  # a JobMembership: the pod's place in its job
 GRANTED_NODE = "gresgate.io/slurm-node"

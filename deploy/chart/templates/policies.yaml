@@ -129,7 +129,7 @@ spec:
         || namespaceObject.metadata.?labels[?'gresgate.io/managed'].orValue('') != 'true'
         || object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
         || !{{ include "gresgate.jobless.asks" "^(nvidia[.]com/(gpu$|mig-)|amd[.]com/gpu$)" | indent 8 | trim }}
-      message: this namespace is a Slurm tenant, but gresgate has given the pod no job; try again once it has restarted
+      message: this namespace is a Slurm tenant, but gresgate has given the pod no job; try again in a few seconds
     - expression: >-
         size(variables.terms) > 0 && variables.terms.all(term,
           size(term.?matchExpressions.orValue([])) + size(term.?matchFields.orValue([])) == 0

@@ -132,6 +132,8 @@ class Pod(Record, frozen=True):
     started: float = 0  # when its kubelet took it up
     ready: bool = False
 
+    user: str = ""  # the Slurm user of the person who made it, in a tenant with `users`
+
     @classmethod
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
@@ -183,6 +185,7 @@ class Pod(Record, frozen=True):
             movable=movable,
             started=status.start_time.timestamp() if status.start_time else 0,
             ready=status.condition("Ready", "True") is not None,
+            user=interned(meta.annotations.get(names.RECORDED_USER, "")),
         )
 
     @property
@@ -258,8 +261,11 @@ class Pod(Record, frozen=True):
 
 
 def job_notes(metadata: dict[str, str]) -> dict[str, str]:
+    """Returns the job's settings and the marks of a gang. The user is no setting: the webhook decides it."""
     prefixes = (names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)
-    return {key: value for key, value in metadata.items() if key.startswith(prefixes) or key in _GANG_KEYS}
+    notes = {key: value for key, value in metadata.items() if key.startswith(prefixes) or key in _GANG_KEYS}
+    notes.pop(names.USER, None)
+    return notes
 
 
 def _labels(labels: dict[str, str]) -> Labels:

@@ -17,6 +17,10 @@ class Ownership:
         self._users = set(users)
         self._uids: set[int] = set()
 
+    def add_user(self, user: str) -> None:
+        """Notes a user whom we act as."""
+        self._users.add(user)
+
     def covers(self, job: Job) -> bool:
         by_our_user = job.user in self._users or job.uid in self._uids or job.has_no_user
         return job.made_by(self._installation) and (job.tag_is_command or by_our_user)

@@ -1,16 +1,20 @@
 """What an admin allows the pods of one namespace in Slurm."""
 
+import re
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, PlainSerializer, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BeforeValidator, PlainSerializer, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from gresgate.core import durations
 from gresgate.core.errors import Invalid
-from gresgate.core.formats import ANY_NUMBER, QUOTE_IT, WORD, Flag, Format, ListOf, Numbers, Whole, one_of
+from gresgate.core.formats import ANY_NUMBER, QUOTE_IT, WORD, Flag, Format, ListOf, Numbers, Text, Whole, one_of
 from gresgate.core.objects.node_resources import Isolation
 from gresgate.core.objects.quantities import amount, mebibytes
 from gresgate.core.sections import Rule, Section
 
+USER_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}"
+
+_ROOT_OR_UID = r"^(?:(?i:root)(?:@.*)?|[0-9]+)$"
 _SMALLEST_CLOCK_TIME = 3600  # what YAML 1.1 makes of an unquoted 1:00:00
 
 
@@ -32,7 +36,18 @@ _SIZE = Format(
     r"(?:[1-9]\d{0,11}(?:\.\d{1,9})?|0\.\d{0,2}[1-9]\d{0,6})[MGT]i?",
     read=lambda size: mebibytes(amount(str(size))),
 )
-_USER = Format("the name of a Slurm user, like alice", r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", Numbers(0))
+_USER = Format("the name of a Slurm user, like alice", USER_NAME, Numbers(0))
+_PERSON = Format(
+    "a Kubernetes user, like alice or *@example.edu, with at most one *", r"[^*]+|[^*]*\*[^*]*", Numbers(0)
+)
+_PERSONS_USER = Format(
+    f'the name of a Slurm user, like alice, or "*" for the part that the key\'s * matched, {QUOTE_IT}',
+    rf"{USER_NAME}|(?:{USER_NAME})?\*[A-Za-z0-9_.@-]{{0,63}}",
+)
+_SERVICE_ACCOUNT = Format(
+    "a service account, written system:serviceaccount:NAMESPACE:NAME", "system:serviceaccount:[a-z0-9-]+:[a-z0-9.-]+"
+)
+_HAS_USERS = {"required": ["users"], "properties": {"users": {"minProperties": 1}}}
 _PARTITION = Format(f"a name without spaces, {QUOTE_IT}", WORD, ANY_NUMBER)
 _NAME = Format(f"a name, {QUOTE_IT}", f"{WORD}(?: +{WORD})*", ANY_NUMBER)
 _ALLOWS_ALL = "to allow whatever Slurm allows the user"
@@ -46,13 +61,13 @@ _Allowed = Annotated[tuple[str, ...] | None, ListOf(_NAME, _ALLOWS_ALL)]
 
 
 class Tenant(Section):
-    """A namespace's Slurm user, and the bounds on its jobs.
+    """A namespace's Slurm user, or those of its people, and the bounds on its jobs.
 
     A list that is left out allows whatever Slurm allows the user. Of accounts, partitions and qos, the first is the
     default.
     """
 
-    user: UserName
+    user: UserName = ""  # with `users`, only for the workloads that are older than those
     accounts: _Allowed = None
     partitions: Annotated[tuple[str, ...] | None, ListOf(_PARTITION, _ALLOWS_ALL)] = None
     qos: _Allowed = None
@@ -65,8 +80,32 @@ class Tenant(Section):
     mig: Annotated[Literal["Dynamic", "Static"], one_of("Dynamic", "Static")] = "Dynamic"
     isolation: Annotated[Isolation, one_of(*get_args(Isolation))] = "User"
     whole_gpus: Annotated[Literal["DevicePlugin", "Agent"], one_of("DevicePlugin", "Agent")] = "DevicePlugin"
+    users: dict[Annotated[str, _PERSON], Annotated[str, _PERSONS_USER]] = {}
+    delegates: Annotated[tuple[str, ...], ListOf(_SERVICE_ACCOUNT)] = ()  # may name the user of what they make
+    controllers: Annotated[tuple[str, ...], ListOf(_SERVICE_ACCOUNT)] = ()  # hand on the user of a pod template
+    contact: Text = ""  # whom a person without a Slurm user is told to ask
 
     rules = (
+        Rule(
+            "user is missing; give the namespace's Slurm user, or map each person to their own in users",
+            lambda tenant: tenant.user or tenant.users,
+            {"anyOf": [{"required": ["user"]}, _HAS_USERS]},
+        ),
+        Rule(
+            "users maps someone to root or to a uid; give the name of an ordinary Slurm user",
+            lambda tenant: not any(re.match(_ROOT_OR_UID, user) for user in tenant.users.values()),
+            {"properties": {"users": {"additionalProperties": {"not": {"type": "string", "pattern": _ROOT_OR_UID}}}}},
+        ),
+        Rule(
+            "users has a * in a Slurm user and none in its key; give the user's name, or put a * in the key",
+            lambda tenant: all("*" in person or "*" not in user for person, user in tenant.users.items()),
+            {"properties": {"users": {"patternProperties": {"^[^*]*$": {"pattern": "^[^*]*$"}}}}},
+        ),
+        Rule(
+            "with users, isolation: User would let a person's sbatch job take the GPU of their pod; choose MCS or Node",
+            lambda tenant: not tenant.users or tenant.isolation != "User",
+            {"if": _HAS_USERS, "then": {"properties": {"isolation": {"not": {"pattern": "^(?i:user)$"}}}}},
+        ),
         Rule(
             "timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other",
             lambda tenant: (tenant.time_limit or 0) <= (tenant.max_time_limit or durations.UNLIMITED),
@@ -74,8 +113,19 @@ class Tenant(Section):
         ),
     )
 
+    @property
+    def named_users(self) -> tuple[str, ...]:
+        """The Slurm users that it gives by name. A pattern may yield any number of others."""
+        return tuple(dict.fromkeys(user for user in (self.user, *self.users.values()) if user and "*" not in user))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _isolate_people_by_node(cls, given: object) -> object:
+        """People run sbatch jobs too, so the default of a tenant with one user would not keep those off their GPUs."""
+        return {"isolation": "Node", **given} if isinstance(given, dict) and given.get("users") else given
+
     @model_serializer(mode="wrap", when_used="json")
     def _as_a_file_has_it(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leaves out the lists that are not set, since a file may not give them as null."""
-        lists = ("accounts", "partitions", "qos", "reservations")
-        return {key: value for key, value in dump(self).items() if value is not None or key not in lists}
+        """Leaves out what is not set, where a file may not give it as null or blank."""
+        optional = ("user", "accounts", "partitions", "qos", "reservations")
+        return {key: value for key, value in dump(self).items() if value not in (None, "") or key not in optional}

@@ -48,6 +48,7 @@ class Submissions:
 
     async def run(self) -> None:
         async with (
+            self._cluster.tenant_changes.adding(self._on_tenant),
             self._slurm.map.listeners.adding(lambda: self._retrying.add(None)),
             self._gate.planned.adding(lambda: self._retrying.add(None)),
             self._cluster.snapshot.pods.watching(self._on_pod),
@@ -62,6 +63,12 @@ class Submissions:
             self._grouping.add(pod.key)
         if old and old.ticket and old.ticket.gang in self._submissions:
             self._submitting.add(old.ticket.gang)
+
+    def _on_tenant(self, namespace: str) -> None:
+        for pod in self._cluster.snapshot.waiting:
+            if pod.awaits_job and pod.ref.namespace == namespace:
+                self._forget(pod.key)
+                self._grouping.add(pod.key)
 
     async def _group(self, pod_uid: str) -> float | None:
         """Reads the pod's job settings and gang, and adds it to its submission."""
