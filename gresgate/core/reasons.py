@@ -54,8 +54,12 @@ class Reason(StrEnum):
 
     JOB_SUBMITTED = "JobSubmitted"
     TIME_LIMIT_NEAR = "TimeLimitNear"
+    TIME_LIMIT_CHANGED = "TimeLimitChanged"
+    TIME_LIMIT_REFUSED = "TimeLimitRefused"
+    REPLACEMENT_DELAYED = "ReplacementDelayed"
     SLICE_DELAYED = "SliceDelayed"
     DELETION_HELD = "DeletionHeld"
+    EDIT_REFUSED = "EditRefused"
 
     JOB_ENDED = "JobEnded"
     JOB_VANISHED = "JobVanished"
@@ -65,6 +69,8 @@ class Reason(StrEnum):
     LOAN_ENDED = "LoanEnded"
     PREEMPTED = "Preempted"
     MOVED = "Moved"
+    REPLACED = "Replaced"
+    TIME_LIMIT_REACHED = "TimeLimitReached"
 
     # Only in explanations.
     NOT_SEEN = "NotSeenYet"
