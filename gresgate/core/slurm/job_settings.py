@@ -99,14 +99,23 @@ def _read_level(annotations: Mapping[str, str]) -> dict[str, object]:
 
 def _read(name: str, text: str) -> object:
     if name in ("user-id", "group-id", "user"):
-        raise Invalid("a pod cannot choose its Slurm user; remove this, for an admin maps each namespace to a user")
+        raise Invalid(
+            "a pod cannot choose its Slurm user; remove this, for an admin maps each namespace or person to a user"
+        )
     if name not in READERS:
         raise Invalid(f"no such setting; {suggestion(name, READERS)}")
     return READERS[name](text)
 
 
-def within_bounds(settings: JobSettings, tenant: Tenant, deadline_seconds: int | None) -> JobSettings:
-    """Fills in the tenant's defaults, and refuses what the tenant may not have."""
+def time_limit_in(notes: Mapping[str, str]) -> int:
+    """Returns the minutes that these annotations ask for, or 0, whatever their other settings are."""
+    return read_settings({key: text for key, text in notes.items() if key.endswith("/timelimit")}).timelimit
+
+
+def within_bounds(
+    settings: JobSettings, tenant: Tenant, deadline_seconds: int | None, priority_class: str = ""
+) -> JobSettings:
+    """Fills in what the PriorityClass stands for and then the tenant's defaults, and refuses what it may not have."""
     if settings.priority > tenant.max_priority:
         raise Invalid(f"priority {settings.priority} is above this namespace's maxPriority, {tenant.max_priority}")
     _allowed("reservation", settings.reservation, tenant.reservations)
@@ -115,7 +124,7 @@ def within_bounds(settings: JobSettings, tenant: Tenant, deadline_seconds: int |
         account=_allowed("account", settings.account, tenant.accounts),
         partition=_allowed("partition", settings.partition, tenant.partitions),
         qos=_allowed("qos", settings.qos, tenant.qos),
-        timelimit=_time_limit(settings.timelimit, tenant, deadline_seconds),
+        timelimit=time_limit_within(settings.timelimit, tenant, deadline_seconds),
     )
 
 
@@ -129,7 +138,7 @@ def _allowed(setting: str, value: str, allowed: tuple[str, ...] | None) -> str:
     return value or next(iter(allowed), "")
 
 
-def _time_limit(asked: int, tenant: Tenant, deadline_seconds: int | None) -> int:
+def time_limit_within(asked: int, tenant: Tenant, deadline_seconds: int | None = None) -> int:
     longest = tenant.max_time_limit or durations.UNLIMITED
     if asked > longest:
         raise Invalid(f"timelimit {durations.spell(asked)} is above this namespace's {durations.spell(longest)}")
