@@ -11,12 +11,13 @@ from gresgate.certs.issuing import new_authority, new_leaf, pem
 from gresgate.lab.api import Api, write_private
 from gresgate.lab.plan import API_SERVICE_ADDRESS, SERVICE_RANGE, Plan
 from gresgate.lab.processes import Processes
+from gresgate.lab.slurm.users import PEOPLE
 from gresgate.lab.tools import tool
 
 PORTS = ("etcd", "etcd-peer", "apiserver")
 _CONTROLLERS = (
     *("serviceaccount", "namespace", "garbagecollector", "resourcequota", "clusterrole-aggregation"),
-    *("job", "replicaset", "deployment", "statefulset", "daemonset", "podgc", "disruption"),
+    *("job", "cronjob", "replicaset", "deployment", "statefulset", "daemonset", "podgc", "disruption"),
     *("resourceclaim-controller", "endpointslice", "root-ca-cert-publisher"),
     *("nodelifecycle", "taint-eviction-controller", "disruption"),
     *("persistentvolume-binder", "attachdetach", "ephemeral-volume", "pv-protection", "pvc-protection"),
@@ -110,6 +111,8 @@ def _write_credentials(plan: Plan) -> None:
     write_private(folder / "tls.key", serving.key_pem)
     write_private(folder / "accounts.key", new_authority(now).key_pem)
     users = _USERS | {f"system:node:{plan.shape.real_node}": "kubelet,system:nodes"}
+    people = {person: f"{person},people" for person in PEOPLE if plan.shape.accounting}
+    users |= people
     tokens = {user: secrets.token_hex(16) for user in users}
     write_private(folder / "tokens.csv", "".join(f"{tokens[user]},{user},{rest}\n" for user, rest in users.items()))
     cluster = {
@@ -125,7 +128,8 @@ def _write_credentials(plan: Plan) -> None:
             "users": [{"name": "lab", "user": {"token": token}}],
             "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
         }
-        write_private(plan.kubeconfig if user == "admin" else folder / user, json.dumps(config))
+        path = plan.kubeconfig if user == "admin" else plan.kubeconfig_of(user) if user in people else folder / user
+        write_private(path, json.dumps(config))
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:

@@ -21,6 +21,8 @@ from gresgate.lab.plan import (
     KILL_WAIT_SECONDS,
     LOAN_USER,
     NAMESPACE,
+    PEOPLE_NAMESPACE,
+    PEOPLE_QOS,
     POOL_LABEL,
     SHARED_USER,
     SLURM_USER,
@@ -29,6 +31,7 @@ from gresgate.lab.plan import (
     Shape,
 )
 from gresgate.lab.processes import Processes, output_of
+from gresgate.lab.slurm.users import PEOPLE
 from gresgate.lab.source import CHART as CHART
 from gresgate.lab.tools import KUBERNETES, tool
 
@@ -56,6 +59,7 @@ def install(plan: Plan, api: Api) -> None:
     files = {
         "lab-values.json": _values(plan),
         "sharing-values.json": sharing_values(plan.shape),
+        "people-values.json": people_values(plan.shape),
         "extra-values.json": plan.shape.values,
     }
     for name, values in files.items():
@@ -72,6 +76,17 @@ def install(plan: Plan, api: Api) -> None:
 def create_namespaces(shape: Shape, api: Api) -> None:
     for namespace in shape.namespaces:
         api.create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": {names.MANAGED: "true"}}})
+
+
+def let_people_in(api: Api) -> None:
+    """Gives alice and bob Kubernetes' own role `edit` in their namespace."""
+    group = "rbac.authorization.k8s.io"
+    binding = {
+        "metadata": {"name": "people"},
+        "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": "edit"},
+        "subjects": [{"apiGroup": group, "kind": "User", "name": person} for person in PEOPLE],
+    }
+    api.create(paths.namespaced(f"{group}/v1", PEOPLE_NAMESPACE, "rolebindings"), binding)
 
 
 def create_pools(shape: Shape, api: Api) -> None:
@@ -111,6 +126,12 @@ def sharing_values(shape: Shape) -> Json:
     tenant = {"user": SHARED_USER, "wholeGpus": "Agent"}
     slurm = {"tenants": {"shared": tenant}, "loans": {"user": LOAN_USER, "idleSeconds": IDLE_SECONDS}}
     return {"slurm": slurm} if shape.shared_nodes else {}
+
+
+def people_values(shape: Shape) -> Json:
+    """Returns the chart's values for the tenant of alice and bob, whom only a lab with accounting has."""
+    tenant = {"users": {person: person for person in PEOPLE}, "qos": [PEOPLE_QOS], "isolation": "MCS"}
+    return {"slurm": {"tenants": {PEOPLE_NAMESPACE: tenant}}} if shape.accounting else {}
 
 
 def _values(plan: Plan) -> Json:

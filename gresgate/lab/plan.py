@@ -14,6 +14,7 @@ KILL_WAIT_SECONDS = 5
 # Accounts that every Linux has. slurmrestd may not be SlurmUser, and a tenant should have no privilege.
 SLURM_USER, REST_USER, TENANT_USER = "daemon", "nobody", "bin"
 SHARED_USER, LOAN_USER = "sys", "lp"  # of tenant `shared`, and of the loans
+PEOPLE_NAMESPACE, PEOPLE_QOS = "people", "people"  # of the tenant with `users`, in a lab with accounting
 POOL_LABEL = "lab.gresgate.io/mig"
 REAL_NODE = "hpc-mig-0"  # of a site that has no shared node
 IDLE_SECONDS = 5  # after which a loan is given back
@@ -63,7 +64,8 @@ class Shape(Struct, frozen=True):
 
     @property
     def namespaces(self) -> tuple[str, ...]:
-        return ("mig", "hpc", *["tpu"] * self.cloud, *["shared"] * bool(self.shared_nodes))
+        optional = {"tpu": self.cloud, "shared": self.shared_nodes, PEOPLE_NAMESPACE: self.accounting}
+        return ("mig", "hpc", *(name for name, is_there in optional.items() if is_there))
 
     @property
     def real_node(self) -> str:
@@ -106,6 +108,9 @@ class Plan(Struct, frozen=True):
     @property
     def kubeconfig(self) -> Path:
         return self.home / "kubeconfig"
+
+    def kubeconfig_of(self, person: str) -> Path:
+        return self.home / f"{person}.kubeconfig"
 
     @property
     def control_socket(self) -> Path:

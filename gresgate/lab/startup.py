@@ -44,6 +44,9 @@ def up(home: Path, shape: Shape, say: Callable[[str], object] = lambda _: None) 
         control_plane.start_controllers(lab.plan, lab.processes, lab.api)
         _write_environment(lab)
         install.create_namespaces(shape, lab.api)
+        if shape.slurm == "real" and lab.real_slurm.accounting:
+            lab.real_slurm.accounting.let_people_run_pods()
+            install.let_people_in(lab.api)
         if shape.site:
             _install_site(lab, archives, say)
         else:

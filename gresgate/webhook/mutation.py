@@ -1,7 +1,7 @@
 """Changes a new pod. It works on the raw JSON, so fields that gresgate does not know survive."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,8 +18,13 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _OFF_SLURM = msgspec.to_builtins(OFF_SLURM)
 
 
+class Changed(NamedTuple):
+    manifest: Json
+    warnings: tuple[str, ...] = ()
+
+
 def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
-    pod = _copy(original)
+    pod = copy_of(original)
     metadata, spec = pod.setdefault("metadata", {}), pod.setdefault("spec", {})
     _strip(metadata, spec)
     if needs.gate:
@@ -44,9 +49,13 @@ def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
 
 
 def kept_off_slurm(original: Json) -> Json:
-    pod = _copy(original)
+    pod = copy_of(original)
     _require(pod.setdefault("spec", {}), "matchExpressions", _OFF_SLURM)
     return pod
+
+
+def copy_of(manifest: Json) -> Json:
+    return msgspec.json.decode(msgspec.json.encode(manifest), type=Json)  # much faster than deepcopy
 
 
 def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:
@@ -86,10 +95,6 @@ def _strip(metadata: Json, spec: Json) -> None:
 def _drop(parent: Json, key: str, name: str) -> None:
     if key in parent:
         parent[key] = [item for item in parent[key] if item.get("name") != name]
-
-
-def _copy(pod: Json) -> Json:
-    return msgspec.json.decode(msgspec.json.encode(pod), type=Json)  # much faster than deepcopy
 
 
 def _require(spec: Json, kind: str, requirement: Json) -> None:

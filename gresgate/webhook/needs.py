@@ -16,6 +16,7 @@ from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
 from gresgate.core.slurm.gangs import is_in_a_group, joins_by_label
 from gresgate.core.slurm.job_settings import read_settings, within_bounds
+from gresgate.core.slurm.tenants import Tenant
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")
@@ -55,12 +56,12 @@ def needs_of(
     # Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's.
     of_daemon_set = creator in _DAEMON_SET_CONTROLLERS and meta.controller and meta.controller.kind == "DaemonSet"
     job, pool, warnings = False, False, []
-    if tenant and not of_daemon_set and (demand.wants_devices or tenant.all_pods or joins_by_label(meta.labels)):
+    if tenant and not of_daemon_set and gets_job(pod, tenant, demand):
         within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds)
         job = True
     elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
         pool = True
-    elif any(key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)) for key in notes):
+    elif any(key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)) for key in meta.labels | meta.annotations):
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
     if job or pool or carved or whole:
@@ -69,6 +70,11 @@ def needs_of(
     listed = settings.mig.profiles
     old = {r.profile for r in carved if (usual := usual_spelling(r.profile)) != r.profile and usual in listed}
     return Needs(job, slices_in, tuple(warnings), pool, tuple(sorted(old)), whole_gpus_in)
+
+
+def gets_job(pod: PodManifest, tenant: Tenant, demand: Demand | None = None) -> bool:
+    """Says whether a tenant's pod gets a Slurm job, unless it is a DaemonSet's. `demand` saves reading it again."""
+    return tenant.all_pods or joins_by_label(pod.metadata.labels) or (demand or demand_of(pod.spec)).wants_devices
 
 
 def _agent_serves(namespace: str, settings: Settings) -> bool:

@@ -10,6 +10,7 @@ from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.demand import demand_of
 from gresgate.core.objects.manifest import PodSpec
+from gresgate.core.objects.pod import Pod
 from gresgate.core.slurm.job_settings import JobSettings, read_settings
 
 # By these labels, a pod shows that its owner runs several together.
@@ -22,6 +23,10 @@ class Gang(NamedTuple):
     key: str
     size: int
     elastic: bool = False  # `size` is a minimum, and once it is met further pods need not wait for each other
+
+    def key_for(self, pod: Pod) -> str:
+        """Returns its key in the whole cluster. A job has one user, so each person's pods are a gang of their own."""
+        return f"{pod.user}@{pod.ref.namespace}/{self.key}" if pod.user else f"{pod.ref.namespace}/{self.key}"
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from gresgate.core.slurm.tenants import USER_NAME, Tenant
 _SYSTEM = "system:"
 _ADMINS = ("root", "slurm")
 # Each copies a workload's pod template as it is, and with it the user that the webhook has recorded there.
-_CONTROLLERS = (
+CONTROLLERS = (
     "system:kube-controller-manager",
     *(
         f"system:serviceaccount:kube-system:{kind}-controller"
@@ -42,7 +42,7 @@ class People(NamedTuple):
     reserved: Collection[str] = ()  # gresgate's own Slurm users
 
     def is_controller(self, sender: str) -> bool:
-        return sender in _CONTROLLERS or sender in self.tenant.controllers
+        return sender in CONTROLLERS or sender in self.tenant.controllers
 
     def user_for(self, request: Request) -> str:
         """Returns the Slurm user of what the request makes or changes, or raises Invalid to refuse it."""
@@ -70,6 +70,11 @@ class People(NamedTuple):
         if recorded not in ("", self.tenant.user) and not self.includes(recorded):
             raise Invalid(f"{recorded!r} is no longer a Slurm user of namespace {self.namespace}; {again}")
         return recorded or self.tenant.user
+
+    def check_edit(self, sender: str, user: str, what: str) -> None:
+        """Refuses a change of something that would go on running as another than the sender."""
+        if not (self.is_controller(sender) or sender in self.tenant.delegates or self.user_of(sender) == user):
+            raise Invalid(f"only {user}, as whom it runs, may change {what}; make a copy of your own instead")
 
     def user_of(self, sender: str) -> str:
         """Returns the sender's Slurm user, or "". An entry for the very name wins, and then the longest pattern."""

@@ -8,7 +8,7 @@ import yaml
 
 from gresgate.kube.client import Json
 from gresgate.lab.errors import LabError
-from gresgate.lab.install import sharing_values
+from gresgate.lab.install import people_values, sharing_values
 from gresgate.lab.plan import KILL_WAIT_SECONDS, SLURM_USER, TENANT_USER, Plan
 from gresgate.lab.processes import output_of
 from gresgate.lab.site import images
@@ -26,7 +26,8 @@ def example(page: Path, language: str, holding: str) -> str:
 
 def install(plan: Plan) -> None:
     printed = yaml.safe_load(example(INSTALL_GUIDE, "yaml", "# values.yaml"))
-    values = reduce(_merged, (printed, _local(plan), sharing_values(plan.shape), plan.shape.values))
+    shape = plan.shape
+    values = reduce(_merged, (printed, _local(plan), sharing_values(shape), people_values(shape), shape.values))
     (plan.workplace / "deploy").mkdir(parents=True)
     (plan.workplace / "deploy/chart").symlink_to(CHART)
     (plan.workplace / "values.yaml").write_text(yaml.safe_dump(values, sort_keys=False))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gresgate.lab.api import write_private
-from gresgate.lab.plan import LOAN_USER, SHARED_USER, SLURM_USER, TENANT_USER, Plan
+from gresgate.lab.plan import LOAN_USER, PEOPLE_QOS, SHARED_USER, SLURM_USER, TENANT_USER, Plan
 from gresgate.lab.ports import is_listening
 from gresgate.lab.processes import Processes, output_of
 from gresgate.lab.slurm.inventory import gres_of
@@ -28,6 +28,7 @@ class Accounting:
     def configuration(self) -> str:
         """Returns its lines of slurm.conf."""
         return excerpt("accounting.conf") + (
+            "MCSPlugin=mcs/label\n"  # by which the pods of alice and bob share a node, and their sbatch jobs keep off
             "AccountingStorageHost=127.0.0.1\n"
             f"AccountingStoragePort={self._plan.ports['slurmdbd']}\n"
             f"AccountingStoragePass={self._folder}/munge.sock\n"
@@ -48,10 +49,7 @@ class Accounting:
 
         It must follow slurmctld's start, which is when slurmdbd learns of the cluster and of gres/mig.
         """
-        shape = self._plan.shape
-        gres = [item for node in shape.slurm_members for item in gres_of(node, shape)]
-        # Above what the lab has, so that they bind only once someone lowers them.
-        gpus, slices = (2 * sum(item.units for item in gres if item.name == name) + 8 for name in ("gpu", "mig"))
+        shape, gpus, slices = self._plan.shape, self._ample("gpu"), self._ample("mig")
         self.run(excerpt("reserve-slices.sh"))
         self.run(excerpt("add-tenant.sh"), user=TENANT_USER, account=TENANT_ACCOUNT, gpus=gpus, slices=slices)
         if shape.shared_nodes:
@@ -63,11 +61,21 @@ class Accounting:
             users=",".join((*PEOPLE, SLURM_USER)),
         )
 
+    def let_people_run_pods(self) -> None:
+        """Gives alice and bob the QOS of their tenant, which lifts the limit that keeps sbatch jobs from slices."""
+        self.run(excerpt("add-people.sh"), qos=PEOPLE_QOS, users=",".join(PEOPLE), slices=self._ample("mig"))
+
     def run(self, script: str, **variables: object) -> str:
         """Runs commands as Slurm's administrator would, in a shell."""
         environment = self._environment | {name: str(value) for name, value in variables.items()}
         environment["PATH"] = f"{self._root / 'programs'}:{os.environ.get('PATH', os.defpath)}"
         return output_of("sh", "-euc", script, environment=environment)
+
+    def _ample(self, gres: str) -> int:
+        """Returns a limit above what the lab has, so that it binds only once someone lowers it."""
+        shape = self._plan.shape
+        held = (item for node in shape.slurm_members for item in gres_of(node, shape))
+        return 2 * sum(item.units for item in held if item.name == gres) + 8
 
     def _launch_database(self) -> Path:
         """Starts MariaDB, with no port and no passwords. Its socket is in a folder that only SlurmUser can enter."""

@@ -39,7 +39,7 @@ class Submissions:
         self._slurm = slurm
         self._gate = gate
         self._submitter = Submitter(cluster, slurm, gate.inventory)
-        self._workloads = Workloads(cluster.kube, slurm.settings.tenants)
+        self._workloads = Workloads(cluster.kube, slurm.settings)
         self._submissions: dict[str, _Submission] = {}
         self._submission_of: dict[str, str] = {}
         self._grouping = Work("job-settings", self._group)
@@ -83,7 +83,7 @@ class Submissions:
             self._gate.report(pod, Verdict(Reason.INVALID_JOB, str(error)))
             return _REREAD_SECONDS
         if self._waiting(pod_uid):
-            key = f"{pod.ref.namespace}/{workload.gang.key}" if workload.gang else pod_uid
+            key = workload.gang.key_for(pod) if workload.gang else pod_uid
             if self._submission_of.get(pod_uid) != key:
                 self._forget(pod_uid)
             self._submission_of[pod_uid] = key
@@ -151,5 +151,6 @@ class Submissions:
         if gang.elastic and sum(not pod.finished and pod.kill_time is None for pod in assigned) >= gang.size:
             return await self._submitter.submit(pods[:1], workload)
         if len(pods) < gang.size:
-            raise NotSubmitted(Reason.GANG_INCOMPLETE, f"Waiting for all {gang.size} pods of its gang")
+            whose = f", of which only those of user {pods[0].user} count" if pods[0].user else ""
+            raise NotSubmitted(Reason.GANG_INCOMPLETE, f"Waiting for all {gang.size} pods of its gang{whose}")
         return await self._submitter.submit(pods[: gang.size], workload, key)

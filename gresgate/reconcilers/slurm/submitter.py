@@ -63,7 +63,7 @@ class Submitter:
             raise NotSubmitted(*candidates.why_too_few(len(pods)))
         everywhere = frozenset(nodes.slurm_nodes)
         tag = Tag(self._slurm.installation, owner.ref, bool(gang))
-        spec = JobSpec(tag, workload.tenant.user, workload.settings, per_node, len(pods), external=candidates.external)
+        spec = JobSpec(tag, workload.user, workload.settings, per_node, len(pods), external=candidates.external)
         membership = JobMembership(owner.key, spec.user, gang, 0, len(pods), per_node)
         if owner.ref.namespace in self._refusing or (owner.shown and owner.shown[0] == Reason.JOB_LABEL_REFUSED):
             await self._try_label(owner, membership)
