@@ -24,6 +24,7 @@ GANG = "slurm.gresgate.io/gang"
 GANG_SIZE = "slurm.gresgate.io/gang-size"
 USER = "slurm.gresgate.io/user"  # asks for a Slurm user; on an admitted pod, it shows the one that it has
 MOVABLE = "mig.gresgate.io/movable"
+WARN_SECONDS = "timelimit.gresgate.io/warn-seconds"
 
 # Written by workload controllers.
 POD_GROUP = "scheduling.x-k8s.io/pod-group"
@@ -40,6 +41,8 @@ GRANTED_NODE = "gresgate.io/slurm-node"
 GRANT = "gresgate.io/slurm-grant"  # a Grant: its job's GPUs and time limit, where the node's pool needs them
 RUN = "gresgate.io/slurm-run"
 SETBACK = "gresgate.io/slurm-setback"  # Retries: the jobs that the pod has given back
+JOB_MINUTES = "gresgate.io/slurm-timelimit"  # the time limit that its job was last asked for
+STOPS_BY = "gresgate.io/stops-by"  # the warning of its time limit
 BRAKE = "gresgate.io/brake"
 TOUCHED = "gresgate.io/touched"
 SLURM_LABEL = SLURM_TAINT = "gresgate.io/slurm"

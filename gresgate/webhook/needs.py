@@ -12,11 +12,13 @@ from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.pod import job_notes
 from gresgate.core.objects.profiles import usual_spelling
 from gresgate.core.objects.quantities import amount
+from gresgate.core.objects.timing import warning_asked_in
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
 from gresgate.core.slurm.gangs import is_in_a_group, joins_by_label
 from gresgate.core.slurm.job_settings import read_settings, within_bounds
 from gresgate.core.slurm.tenants import Tenant
+from gresgate.webhook.job_warnings import job_warnings
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")
@@ -55,9 +57,10 @@ def needs_of(
 
     # Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's.
     of_daemon_set = creator in _DAEMON_SET_CONTROLLERS and meta.controller and meta.controller.kind == "DaemonSet"
-    job, pool, warnings = False, False, []
+    job, pool, warnings = False, False, list[str]()
     if tenant and not of_daemon_set and gets_job(pod, tenant, demand):
-        within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds)
+        asked = within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds, spec.priority_class_name)
+        warnings += job_warnings(spec, asked, tenant)
         job = True
     elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
         pool = True
@@ -65,6 +68,7 @@ def needs_of(
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
     if job or pool or carved or whole:
+        warning_asked_in(meta.annotations)
         warnings += _scheduler_warnings(spec.scheduler_name, settings.webhook.replaceable_schedulers)
     # The scheduler ignores only the listed names, so a pod keeps its own where the usual one is not among them.
     listed = settings.mig.profiles

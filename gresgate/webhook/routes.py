@@ -18,6 +18,7 @@ from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.objects.records import Record
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.report.explanation import ANSWER, QUESTION, Answer, Question
+from gresgate.core.slurm.edits import check_edit
 from gresgate.core.slurm.jobless import is_slurms, of_another_scheduler, why_no_job
 from gresgate.core.slurm.people import People
 from gresgate.web import read_body, reply
@@ -41,8 +42,8 @@ class _Request(Record, frozen=True):
     namespace: str = ""
     user_info: _User = _User()
     object: Json | None = None
-    old_object: Json | None = None
     dry_run: bool | None = None
+    old_object: Json | None = None
 
 
 class AdmissionReview(Record, frozen=True):
@@ -86,6 +87,13 @@ def webhook_routes(
     async def pod_edits(request: Request) -> Response:
         return await review_by_sender(request, "pod", checked_pod_edit)
 
+    @routes.post("/mutate/job-settings")
+    async def job_settings(request: Request) -> Response:
+        """Refuses an edit of a pod's Slurm settings that its job cannot follow."""
+        asked = (await read_body(request, AdmissionReview)).request
+        answer = _answer(asked, "pod", lambda: _judge_edit(asked, settings))
+        return _review(asked, _observed(asked, answer, "") if observing else answer)
+
     return routes
 
 
@@ -109,6 +117,12 @@ def _answer(asked: _Request, what: str, decide: Callable[[], Changed]) -> Json:
         return _refusal(f"this is not a valid {what}: {error}")
     changes = {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)} if patch else {}
     return {"allowed": True, "warnings": warnings, **changes}
+
+
+def _judge_edit(asked: _Request, settings: Settings) -> Changed:
+    old, new = (Pod.of(msgspec.convert(pod, PodManifest)) for pod in (asked.old_object, asked.object))
+    check_edit(old, new, settings.tenant(asked.namespace))
+    return Changed(asked.object or {})
 
 
 def _admit(

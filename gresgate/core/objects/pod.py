@@ -15,6 +15,7 @@ from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.records import OwnerReference, Record, interned
 from gresgate.core.objects.selectors import NodeRules
+from gresgate.core.objects.timing import Timing, timing_of
 
 _T = TypeVar("_T", bound=Hashable)
 _Wishes = tuple[Demand, NodeRules, Constraints, tuple[str, ...]]  # the last are the scheduling gates
@@ -131,6 +132,7 @@ class Pod(Record, frozen=True):
     movable: bool = False  # it may be evicted to make room, and has a controller that makes it again
     started: float = 0  # when its kubelet took it up
     ready: bool = False
+    timing: Timing = Timing()
 
     user: str = ""  # the Slurm user of the person who made it, in a tenant with `users`
 
@@ -165,7 +167,7 @@ class Pod(Record, frozen=True):
             disrupted=doomed is not None,
             disruption=(doomed.reason, doomed.message) if doomed else None,
             needs_job=needs_job,
-            controller=meta.controller if needs_job or needs_pool or movable else None,
+            controller=interned(meta.controller) if needs_job or needs_pool or movable or spec.claim else None,
             notes=job_notes(meta.labels | meta.annotations) if needs_job or needs_pool else {},
             deadline_seconds=spec.active_deadline_seconds,
             job=int(job) if job.isdecimal() else None,
@@ -185,6 +187,7 @@ class Pod(Record, frozen=True):
             movable=movable,
             started=status.start_time.timestamp() if status.start_time else 0,
             ready=status.condition("Ready", "True") is not None,
+            timing=timing_of(meta.annotations),
             user=interned(meta.annotations.get(names.RECORDED_USER, "")),
         )
 

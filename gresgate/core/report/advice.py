@@ -89,4 +89,6 @@ def missing_qos(spec: JobSpec) -> str:
 
 
 def unknown_user(user: str) -> str:
-    return f"Slurm does not know user {user!r}; an admin corrects this namespace's `user` or `users` under slurm.tenants"
+    return (
+        f"Slurm does not know user {user!r}; an admin corrects this namespace's `user` or `users` under slurm.tenants"
+    )

@@ -50,6 +50,7 @@ _SERVICE_ACCOUNT = Format(
 _HAS_USERS = {"required": ["users"], "properties": {"users": {"minProperties": 1}}}
 _PARTITION = Format(f"a name without spaces, {QUOTE_IT}", WORD, ANY_NUMBER)
 _NAME = Format(f"a name, {QUOTE_IT}", f"{WORD}(?: +{WORD})*", ANY_NUMBER)
+_CLASS = Format("the name of a PriorityClass, like urgent", "[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?", Numbers(0))
 _ALLOWS_ALL = "to allow whatever Slurm allows the user"
 
 Mebibytes = Annotated[int, _SIZE, PlainSerializer(lambda size: f"{size}Mi")]
@@ -58,6 +59,22 @@ UserName = Annotated[str, _USER]
 SlurmName = Annotated[str, _NAME]
 PartitionName = Annotated[str, _PARTITION]
 _Allowed = Annotated[tuple[str, ...] | None, ListOf(_NAME, _ALLOWS_ALL)]
+
+
+class PriorityMapping(Section):
+    """What a PriorityClass stands for in Slurm. A pod's own annotations come first."""
+
+    partition: PartitionName | None = None
+    qos: SlurmName | None = None
+    exclusive: Flag = False
+
+
+def _allows_its_priority_classes(tenant: "Tenant") -> bool:
+    return all(
+        name is None or allowed is None or name in allowed
+        for mapping in tenant.priority_classes.values()
+        for name, allowed in ((mapping.partition, tenant.partitions), (mapping.qos, tenant.qos))
+    )
 
 
 class Tenant(Section):
@@ -76,6 +93,7 @@ class Tenant(Section):
     max_time_limit: Minutes | None = None
     default_memory: Mebibytes | None = None
     max_priority: Whole = 0
+    priority_classes: dict[Annotated[str, _CLASS], PriorityMapping] = {}
     all_pods: Flag = False
     mig: Annotated[Literal["Dynamic", "Static"], one_of("Dynamic", "Static")] = "Dynamic"
     isolation: Annotated[Isolation, one_of(*get_args(Isolation))] = "User"
@@ -109,6 +127,11 @@ class Tenant(Section):
         Rule(
             "timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other",
             lambda tenant: (tenant.time_limit or 0) <= (tenant.max_time_limit or durations.UNLIMITED),
+            schema=None,
+        ),
+        Rule(
+            "priorityClasses names a partition or a QOS that the tenant may not use; add it to partitions or qos",
+            _allows_its_priority_classes,
             schema=None,
         ),
     )

@@ -147,7 +147,7 @@ class Submissions:
         needed = self._submitter.resources_for(pods[:1], workload)
         for job_id, membership in unused_nodes(assigned, self._slurm.jobs.view, self._slurm.installation):
             if membership.shape.covers(needed):
-                return await self._submitter.assign(pods[0], job_id, membership)
+                return await self._submitter.assign(pods[0], job_id, membership, workload)
         if gang.elastic and sum(not pod.finished and pod.kill_time is None for pod in assigned) >= gang.size:
             return await self._submitter.submit(pods[:1], workload)
         if len(pods) < gang.size:

@@ -72,14 +72,15 @@ class Submitter:
             first = candidates.possible & {nodes.slurm_names.get(room)} or candidates.tightest
             choices = first, candidates.preferred, candidates.possible
             job_id = await self._submit(spec, *(everywhere - allowed for allowed in choices))
-            await self.assign(owner, job_id, membership)
+            await self.assign(owner, job_id, membership, workload)
         finally:
             self._slurm.jobs.submitting.discard(owner.key)
 
-    async def assign(self, pod: Pod, job_id: int, membership: JobMembership) -> None:
+    async def assign(self, pod: Pod, job_id: int, membership: JobMembership, workload: Workload) -> None:
         """Makes the job the pod's own, if the pod has not changed since it was read."""
+        annotations = {names.TICKET: membership, names.JOB_MINUTES: workload.settings.timelimit}
         with self._noting_refusal(pod):
-            await self._cluster.pods.patch_metadata(pod, {names.JOB: str(job_id)}, {names.TICKET: membership})
+            await self._cluster.pods.patch_metadata(pod, {names.JOB: str(job_id)}, annotations)
         await self._cluster.pods.record_event(
             pod, Verdict(Reason.JOB_SUBMITTED, f"Slurm job {job_id} stands for the pod")
         )

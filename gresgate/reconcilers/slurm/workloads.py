@@ -35,4 +35,4 @@ class Workloads:
         with reading_sizes():
             gang = gang_of(pod.notes, asked, lineage.owners, lineage.pod_group, tenant.all_pods)
         user = people.current(pod.user) if people else tenant.user
-        return Workload(tenant, within_bounds(asked, tenant, pod.deadline_seconds), gang, user)
+        return Workload(tenant, within_bounds(asked, tenant, pod.deadline_seconds, pod.priority_class), gang, user)
