@@ -49,6 +49,8 @@ async def slices_are_for_pods(setup: Setup, try_job: TryJob, associations: Seque
 def _others(setup: Setup, associations: Sequence[Association] | None) -> list[Association]:
     """Returns the users whose jobs are not gresgate's. root and SlurmUser are left out, for no partition bars them."""
     exempt = {"root", setup.settings.user, *(tenant.user for tenant in setup.settings.tenants.values())}
+    for people in filter(None, map(setup.settings.people, setup.settings.tenants)):
+        exempt.update(each.user for each in associations or () if people.includes(each.user))
     if setup.settings.loans:
         exempt.add(setup.settings.loans.user)
     if associations is None:

@@ -1,18 +1,22 @@
-"""Checks that Slurm takes each tenant's jobs, by trying them as the tenant's user."""
+"""Checks that Slurm takes each tenant's jobs, by trying them as the tenant's user, or as each of its people."""
 
 from collections.abc import AsyncIterator, Iterator
 from itertools import product
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gresgate.commands.doctor.findings import Finding, Result, some
 from gresgate.commands.doctor.slurm_setup import Setup, TryJob
 from gresgate.core.durations import spell
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
+from gresgate.core.slurm.people import People
 from gresgate.slurm import api, trial
 from gresgate.slurm.trial import Accepted, Rejected, Request
 
 CHECK = "slurm-tenant"
+MAX_USERS = 50  # of one tenant
 
 
 class Choice(NamedTuple):
@@ -27,11 +31,44 @@ async def tenants(setup: Setup, try_job: TryJob) -> AsyncIterator[Finding]:
     yield _partitions_exist(setup)
     for namespace in setup.settings.tenants:
         try:
-            async for finding in _TenantCheck(setup, try_job, namespace).run():
+            async for finding in _tenant(setup, try_job, namespace):
                 yield finding
         except api.SlurmError as error:
             fix = "The token must be SlurmUser's or root's to act as a tenant, and slurmctld must answer."
             yield Finding(CHECK, "failure", f"{namespace}: {error}", fix)
+
+
+async def _tenant(setup: Setup, try_job: TryJob, namespace: str) -> AsyncIterator[Finding]:
+    tenant, people = setup.settings.tenants[namespace], setup.settings.people(namespace)
+    if people:
+        yield _nobody_is_an_admin(setup, people)
+    if not setup.nodes.nodes:
+        message = f"{namespace}: no node is shared, so no job was tried"
+        yield Finding(CHECK, "skipped", message, "Mend slurm-node-names first.")
+        return
+    users = [user for user in tenant.named_users if user == tenant.user or (people and people.includes(user))]
+    checks = [_TenantCheck(setup, try_job, namespace, user) for user in users[:MAX_USERS]]
+    for check in checks:
+        async for finding in check.run():
+            yield finding
+    if untried := [*users[MAX_USERS:], *(f"users of {key}" for key, user in tenant.users.items() if "*" in user)]:
+        fix = f"To have someone tried, give them an entry of their own among the first {MAX_USERS} of `users`."
+        yield Finding(CHECK, "skipped", f"{namespace}: no job was tried as {some(untried)}", fix)
+    if checks:
+        yield max(checks, key=lambda check: len(check.accepted())).memory()
+
+
+def _nobody_is_an_admin(setup: Setup, people: People) -> Finding:
+    """Checks for SlurmUser too, whom the service cannot rule out where the token is root's."""
+    check, name = "slurm-people", people.namespace
+    slurm_user = setup.configuration.get("SlurmUser", "").partition("(")[0]
+    if people.includes(slurm_user):
+        fix = f"Set slurm.user to {slurm_user}, and use that user's token, or narrow slurm.tenants.{name}.users."
+        return Finding(check, "failure", f"{name}: someone can be mapped to SlurmUser, {slurm_user}", fix)
+    if barred := [person for person in people.tenant.users if "*" not in person and not people.user_of(person)]:
+        message = f"{name}: pods of {some(barred)} are refused, for their Slurm user is an admin or gresgate's own"
+        return Finding(check, "failure", message, f"Give them ordinary users in slurm.tenants.{name}.users.")
+    return Finding(check, "ok", f"{name}: nobody is mapped to root or to a user of gresgate's")
 
 
 def _partitions_exist(setup: Setup) -> Finding:
@@ -43,10 +80,11 @@ def _partitions_exist(setup: Setup) -> Finding:
 
 
 class _TenantCheck:
-    def __init__(self, setup: Setup, try_job: TryJob, namespace: str) -> None:
+    def __init__(self, setup: Setup, try_job: TryJob, namespace: str, user: str) -> None:
         self._setup = setup
         self._try_job = try_job
         self._namespace = namespace
+        self._user = user
         self._tenant = tenant = setup.settings.tenants[namespace]
         self._key = f"slurm.tenants.{namespace}"
         self._minutes = tenant.time_limit or tenant.max_time_limit or 0  # of a pod that names no limit
@@ -58,17 +96,13 @@ class _TenantCheck:
         self._tried: dict[tuple[Choice, str], Accepted | Rejected] = {}
 
     async def run(self) -> AsyncIterator[Finding]:
-        if not self._setup.nodes.nodes:
-            yield self._finding("skipped", "no node is shared, so no job was tried", "Mend slurm-node-names first.")
-            return
         problems = await self._problems()
         for problem in problems:
             yield problem
         if not problems and self._lists_unknown_partition:
             yield self._finding("skipped", "a partition could not be tried", "Mend slurm-partitions first.")
         elif not problems:
-            yield self._finding("ok", f"Slurm took {len(self._accepted())} trial job(s) of user {self._tenant.user}")
-        yield self._memory()
+            yield self._finding("ok", f"Slurm took {len(self.accepted())} trial job(s) of user {self._user}")
 
     async def _problems(self) -> list[Finding]:
         """Finds what cannot run. The defaults must work together, and any other value in some combination."""
@@ -83,7 +117,8 @@ class _TenantCheck:
         for position in range(len(default)):
             for value in dict.fromkeys(choice[position] for choice in self._choices):
                 if problem := await self._unless_any_works([c for c in self._choices if c[position] == value]):
-                    problems.append(problem)
+                    # A tenant of people may list what only some of them are allowed.
+                    problems.append(replace(problem, result="warning") if self._tenant.users else problem)
         return [*problems, *self._partition_limits()]
 
     async def _unless_any_works(self, choices: list[Choice]) -> Finding | None:
@@ -128,16 +163,16 @@ class _TenantCheck:
                 gres=(Gres(gres, "", 1),) if gres else (),
                 isolation=self._tenant.isolation if is_isolated else "None",
             )
-            request = Request(self._tenant.user, *choice, resources=resources, minutes=self._minutes)
+            request = Request(self._user, *choice, resources=resources, minutes=self._minutes)
             self._tried[choice, gres] = await self._try_job(self._setup.as_placeholder(request, nodes))
         return self._tried[choice, gres]
 
-    def _accepted(self) -> list[tuple[str, Accepted]]:
+    def accepted(self) -> list[tuple[str, Accepted]]:
         return [(gres, outcome) for (_, gres), outcome in self._tried.items() if isinstance(outcome, Accepted)]
 
     def _partition_limits(self) -> Iterator[Finding]:
         """Checks each partition's state and MaxTime, which Slurm does not hold against a job that is held."""
-        used = {outcome.partition for _, outcome in self._accepted()}
+        used = {outcome.partition for _, outcome in self.accepted()}
         for name, partition in self._setup.partitions.items():
             if name in used and partition.down:
                 yield self._finding(
@@ -153,14 +188,15 @@ class _TenantCheck:
 
         `gres` is given when the tenant's other jobs are taken, which may be what the site wants.
         """
-        asked = {"user": self._tenant.user, **choice._asdict(), "GRES": gres}
+        asked = {"user": self._user, **choice._asdict(), "GRES": gres}
         job = ", ".join(f"{key} {value}" for key, value in asked.items() if value)
         result: Result = "warning" if gres else "failure"
         return self._finding(result, f"a job of {job} cannot run: {rejected.words}", self._fix(choice, rejected, gres))
 
     def _fix(self, choice: Choice, rejected: Rejected, gres: str) -> str:
-        user, key = self._tenant.user, self._key
-        known = f"Correct {key}.user, or add the user: `id {user}` must work on slurmctld's host and on the nodes."
+        user, key = self._user, self._key
+        entry = "user" if user == self._tenant.user else "users"
+        known = f"Correct {key}.{entry}, or add the user: `id {user}` must work on slurmctld's host and on the nodes."
         match rejected.number:
             case api.UNKNOWN_USER:
                 return known
@@ -180,7 +216,7 @@ class _TenantCheck:
                 return f"Set {key}.partitions to partitions that hold nodes of Kubernetes, or lower its defaultMemory."
         return f"Change {key}, or what Slurm allows {user}."
 
-    def _memory(self) -> Finding:
+    def memory(self) -> Finding:
         """Checks what memory a pod without a request gets.
 
         Slurm gives all of a node's memory to a job that asks for none, unless it has a default.
@@ -191,7 +227,7 @@ class _TenantCheck:
             return Finding(check, "ok", f"{name}: a pod with no memory request gets the tenant's defaultMemory")
         if configuration and "MEMORY" not in configuration.get("SelectTypeParameters", "").upper():
             return Finding(check, "ok", f"{name}: Slurm does not allocate memory")
-        trials = self._accepted()
+        trials = self.accepted()
         if not trials or any(outcome.all_memory is None for _, outcome in trials):
             return Finding(check, "skipped", f"{name}: no trial job showed what memory it would get", fix)
         if greedy := {job.partition for gres, job in trials if job.all_memory and not self._per_gpu(gres, job)}:

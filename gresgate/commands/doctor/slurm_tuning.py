@@ -36,7 +36,7 @@ def tuning(configuration: Mapping[str, str], settings: SlurmSettings) -> Iterato
     labelled = [namespace for namespace, tenant in isolated.items() if tenant.isolation == "MCS"]
     if labelled and configuration.get("MCSPlugin") != "mcs/label":
         message = f"Slurm ignores the MCS label of {some(labelled)}, so an sbatch job may get a pod's GPU"
-        yield Finding("slurm-mcs", "failure", message, "Set MCSPlugin=mcs/label in slurm.conf, or isolation: User.")
+        yield Finding("slurm-mcs", "failure", message, "Set MCSPlugin=mcs/label in slurm.conf, or isolation: Node.")
 
 
 def _prolog(configuration: Mapping[str, str]) -> Iterator[Finding]:

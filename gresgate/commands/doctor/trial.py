@@ -19,6 +19,7 @@ from gresgate.core.reasons import Reason
 from gresgate.core.report.advice import ADVICE
 from gresgate.core.report.explanation import verdict_of
 from gresgate.core.slurm.jobless import is_slurms
+from gresgate.core.slurm.people import NO_USER
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
 from gresgate.kube.errors import BadRequest, Denied, NotFound
@@ -87,6 +88,9 @@ async def _run(kube: Kube, namespace: str, resource: str, trial: Trial) -> Findi
             paths.namespaced("v1", namespace, "pods"), trial_pod(resource, trial.image), PodManifest
         )
     except (BadRequest, Denied) as refusal:
+        if NO_USER in str(refusal):
+            fix = f"To have it tried, add yourself to slurm.tenants.{namespace}.users."
+            return Finding("trial-pod", "skipped", f"{subject} was not tried, for you have no Slurm user there", fix)
         return Finding("trial-pod", "failure", f"{subject} was refused: {refusal}", "Mend what the refusal names.")
     ref = Pod.of(created).ref
     try:

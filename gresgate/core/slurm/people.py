@@ -11,6 +11,8 @@ from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.slurm.tenants import USER_NAME, Tenant
 
+NO_USER = "has no Slurm user"
+
 _SYSTEM = "system:"
 _ADMINS = ("root", "slurm")
 # Each copies a workload's pod template as it is, and with it the user that the webhook has recorded there.
@@ -57,7 +59,7 @@ class People(NamedTuple):
             if sender in self.tenant.delegates:
                 raise Invalid(f"{sender} acts for others; name the Slurm user in the annotation {names.USER}")
             lists = "`users`, `delegates` or `controllers`" if sender.startswith(_SYSTEM) else "`users`"
-            raise self._refusal(f"{sender} has no Slurm user", lists)
+            raise self._refusal(f"{sender} {NO_USER}", lists)
         if named not in ("", own) and not request.is_copy:
             raise Invalid(f"annotation {names.USER}: {sender} runs as {own}, and may not name {named!r}; remove it")
         return own
