@@ -19,7 +19,7 @@ _CONTROLLERS = (
     *("serviceaccount", "namespace", "garbagecollector", "resourcequota", "clusterrole-aggregation"),
     *("job", "cronjob", "replicaset", "deployment", "statefulset", "daemonset", "podgc", "disruption"),
     *("resourceclaim-controller", "endpointslice", "root-ca-cert-publisher"),
-    *("nodelifecycle", "taint-eviction-controller", "disruption"),
+    *("nodelifecycle", "taint-eviction-controller"),
     *("persistentvolume-binder", "attachdetach", "ephemeral-volume", "pv-protection", "pvc-protection"),
 )
 _USERS = {
