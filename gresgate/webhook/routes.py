@@ -20,7 +20,7 @@ from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.report.explanation import ANSWER, QUESTION, Answer, Question
 from gresgate.core.slurm.edits import check_edit
 from gresgate.core.slurm.jobless import is_slurms, of_another_scheduler, why_no_job
-from gresgate.core.slurm.people import People
+from gresgate.core.slurm.people import People, people_in
 from gresgate.web import read_body, reply
 from gresgate.webhook.mutation import Changed, Json, json_patch, kept_off_slurm, mutated
 from gresgate.webhook.needs import needs_of
@@ -98,7 +98,7 @@ def webhook_routes(
 
 
 def _people(settings: Settings, namespace: str) -> People | None:
-    return settings.slurm.people(namespace) if settings.slurm else None
+    return people_in(settings.slurm, namespace) if settings.slurm else None
 
 
 def _answer_new_pod(asked: _Request, decide: Callable[[PodManifest], Changed]) -> Json:

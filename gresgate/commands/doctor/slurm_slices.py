@@ -11,6 +11,7 @@ from gresgate.commands.doctor.findings import Finding, some
 from gresgate.commands.doctor.slurm_setup import MANUAL, Setup, TryJob
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
+from gresgate.core.slurm.people import people_in
 from gresgate.slurm import trial
 from gresgate.slurm.inspection import Association
 from gresgate.slurm.trial import Accepted, Rejected, Request
@@ -49,7 +50,7 @@ async def slices_are_for_pods(setup: Setup, try_job: TryJob, associations: Seque
 def _others(setup: Setup, associations: Sequence[Association] | None) -> list[Association]:
     """Returns the users whose jobs are not gresgate's. root and SlurmUser are left out, for no partition bars them."""
     exempt = {"root", setup.settings.user, *(tenant.user for tenant in setup.settings.tenants.values())}
-    for people in filter(None, map(setup.settings.people, setup.settings.tenants)):
+    for people in filter(None, (people_in(setup.settings, name) for name in setup.settings.tenants)):
         exempt.update(each.user for each in associations or () if people.includes(each.user))
     if setup.settings.loans:
         exempt.add(setup.settings.loans.user)

@@ -11,7 +11,7 @@ from gresgate.commands.doctor.slurm_setup import Setup, TryJob
 from gresgate.core.durations import spell
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
-from gresgate.core.slurm.people import People
+from gresgate.core.slurm.people import People, people_in
 from gresgate.slurm import api, trial
 from gresgate.slurm.trial import Accepted, Rejected, Request
 
@@ -39,7 +39,7 @@ async def tenants(setup: Setup, try_job: TryJob) -> AsyncIterator[Finding]:
 
 
 async def _tenant(setup: Setup, try_job: TryJob, namespace: str) -> AsyncIterator[Finding]:
-    tenant, people = setup.settings.tenants[namespace], setup.settings.people(namespace)
+    tenant, people = setup.settings.tenants[namespace], people_in(setup.settings, namespace)
     if people:
         yield _nobody_is_an_admin(setup, people)
     if not setup.nodes.nodes:

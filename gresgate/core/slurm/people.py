@@ -5,10 +5,11 @@ The only source of a person's name is the API server's `userInfo`. What a manife
 
 import re
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
+from gresgate.core.slurm.loan_settings import LoanSettings
 from gresgate.core.slurm.tenants import USER_NAME, Tenant
 
 NO_USER = "has no Slurm user"
@@ -104,6 +105,21 @@ class People(NamedTuple):
         whom = self.tenant.contact or "a cluster admin"
         where = f"{lists} of the chart value slurm.tenants.{self.namespace}"
         return Invalid(f"{what} in namespace {self.namespace}; ask {whom} for an entry in {where}")
+
+
+class _SlurmSettings(Protocol):
+    @property
+    def user(self) -> str: ...
+    @property
+    def loans(self) -> LoanSettings | None: ...
+    @property
+    def tenants(self) -> dict[str, Tenant]: ...
+
+
+def people_in(slurm: _SlurmSettings, namespace: str) -> People | None:
+    """Returns who is who in the namespace, if it is a tenant with `users`."""
+    tenant, own = slurm.tenants.get(namespace), (slurm.user, slurm.loans.user) if slurm.loans else (slurm.user,)
+    return People(namespace, tenant, own) if tenant and tenant.users else None
 
 
 def _starred(pattern: str, name: str) -> str:

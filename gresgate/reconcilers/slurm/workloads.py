@@ -8,6 +8,7 @@ from gresgate.core.errors import Invalid
 from gresgate.core.objects.pod import Pod, job_notes
 from gresgate.core.slurm.gangs import Gang, gang_of, reading_sizes
 from gresgate.core.slurm.job_settings import JobSettings, read_settings, within_bounds
+from gresgate.core.slurm.people import people_in
 from gresgate.core.slurm.tenants import Tenant
 from gresgate.kube.client import Kube
 
@@ -26,7 +27,7 @@ class Workloads:
 
     async def of(self, pod: Pod) -> Workload:
         lineage = await self._owners.of(pod)
-        tenant, people = self._settings.tenants.get(pod.ref.namespace), self._settings.people(pod.ref.namespace)
+        tenant, people = self._settings.tenants.get(pod.ref.namespace), people_in(self._settings, pod.ref.namespace)
         if tenant is None:
             raise Invalid(f"namespace {pod.ref.namespace} is no longer a Slurm tenant")
         levels = [owner["metadata"].get("annotations", {}) for owner in lineage.owners]
