@@ -32,7 +32,8 @@ class SlurmCluster:
         self.api = api
         self.settings = settings
         self.installation = installation
-        users = (each.user for each in (*settings.tenants.values(), settings.loans) if each)
+        users = [user for tenant in settings.tenants.values() for user in tenant.named_users]
+        users += [settings.loans.user] if settings.loans else []
         self.jobs = JobCache(api, snapshot, installation, settings.poll_seconds, users)
         self.map = SlurmMap(api, snapshot, settings.node_poll_seconds)
 
@@ -41,6 +42,7 @@ class SlurmCluster:
 
         The preferred nodes may all lie outside the job's partition, so a refusal is tried again with the rest.
         """
+        self.jobs.ownership.add_user(spec.user)  # which may be new since this term began
         *preferred, last = dict.fromkeys(exclusions)
         for excluded in preferred:
             with suppress(Refused):

@@ -16,6 +16,16 @@
   {{- if and (not (kindIs "invalid" $tenant.timeLimit)) (gt $minutes.timeLimit $minutes.maxTimeLimit) }}
     {{- fail (printf "slurm.tenants.%s: timeLimit is longer than maxTimeLimit; shorten the one or lengthen the other" $namespace) }}
   {{- end }}
+  {{- range $class, $mapping := $tenant.priorityClasses }}
+    {{- range $key, $list := dict "partition" "partitions" "qos" "qos" }}
+      {{- $name := index $mapping $key }}
+      {{- if and (hasKey $tenant $list) (not (kindIs "invalid" $name)) }}
+        {{- if not (has (toString $name) (regexSplit " *, *" (trim (join "," (get $tenant $list))) -1)) }}
+          {{- fail (printf "slurm.tenants.%s: priorityClasses names a partition or a QOS that the tenant may not use; add %v to %s" $namespace $name $list) }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 
 {{- if ge (include "gresgate.seconds" (.Values.slurm.loans).timeLimit | int64) (mul (sub $unlimited 1) 60) }}

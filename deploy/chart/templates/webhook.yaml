@@ -1,3 +1,12 @@
+{{- /* Takes the chart's context and a path below /mutate, and gives a webhook's clientConfig. */}}
+{{- define "gresgate.route" -}}
+{{- $chart := first . }}
+{{- if $chart.Values.webhook.url -}}
+{url: {{ print $chart.Values.webhook.url (last .) | quote }}}
+{{- else -}}
+{service: {namespace: {{ $chart.Release.Namespace }}, name: gresgate, path: /mutate{{ last . }}}}
+{{- end }}
+{{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -9,12 +18,7 @@ webhooks:
     # It can fail closed, because the conditions below send it only pods that concern it.
     failurePolicy: {{ if include "gresgate.on" .Values.observeOnly }}Ignore{{ else }}Fail{{ end }}
     reinvocationPolicy: IfNeeded
-    clientConfig:
-      {{- with .Values.webhook.url }}
-      url: {{ quote . }}
-      {{- else }}
-      service: {namespace: {{ .Release.Namespace }}, name: gresgate, path: /mutate}
-      {{- end }}
+    clientConfig: {{ include "gresgate.route" (list . "") }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     namespaceSelector:
@@ -54,15 +58,29 @@ webhooks:
     # The policy of the same name refuses what this has not seen, and says why.
     failurePolicy: Ignore
     reinvocationPolicy: IfNeeded
-    clientConfig:
-      {{- with .Values.webhook.url }}
-      url: {{ printf "%s/keep-off-slurm" . | quote }}
-      {{- else }}
-      service: {namespace: {{ .Release.Namespace }}, name: gresgate, path: /mutate/keep-off-slurm}
-      {{- end }}
+    clientConfig: {{ include "gresgate.route" (list . "/keep-off-slurm") }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
     matchConditions:
       {{- include "gresgate.jobless.conditions" . | nindent 6 }}
+  - name: job-settings.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # It fails closed, so that no edit is taken and then ignored. It is sent no other update.
+    failurePolicy: {{ if include "gresgate.on" .Values.observeOnly }}Ignore{{ else }}Fail{{ end }}
+    clientConfig: {{ include "gresgate.route" (list . "/job-settings") }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+    objectSelector:
+      matchExpressions: [{key: gresgate.io/slurm-job, operator: Exists}]
+    matchConditions:
+      - name: edits-a-setting
+        expression: >-
+          [[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
+           [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]].exists(pair,
+            pair.exists(side, side.exists(key,
+              (key.startsWith('slurm.gresgate.io/') || key.startsWith('slurmjob.slinky.slurm.net/'))
+              && pair[0][?key] != pair[1][?key])))
+  {{- include "gresgate.people.webhooks" . | nindent 2 }}
   {{- end }}
