@@ -6,7 +6,7 @@ The chart's schema is generated from these models, so a key that the chart can s
 import ipaddress
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -122,6 +122,7 @@ class SlurmSettings(Section):
     taint_nodes: Flag = False
     exempt_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ("kube-system",)
     register_nodes: Flag = False
+    # The only key that changes while the service runs, and it does so in place. Look a tenant up each time.
     tenants: dict[Annotated[str, formats.NAMESPACE], Tenant] = {}
     loans: LoanSettings | None = None
 
@@ -229,6 +230,10 @@ class Settings(Section):
         return self.slurm.tenants.get(namespace) if self.slurm else None
 
 
+class MissingFile(Invalid):
+    """The configuration names a file that is not there. It is the one mistake that helm cannot see."""
+
+
 class _Loader(yaml.SafeLoader):
     """Keeps numbers and flags as they were written: YAML 1.1 would read 4:00:00 as 14400, and a partition `no` as
     false. Pydantic converts them where a number or a flag is wanted."""
@@ -250,8 +255,26 @@ for _kind in ("int", "float", "bool", "timestamp"):
 def load_settings(path: Path | None, environment: Mapping[str, str]) -> Settings:
     source = str(path or "configuration")
     with _naming(source):
-        given = _read(path) if path else {}
+        given = _mapping_in(path.read_bytes()) if path else {}
     return settings_from(given, environment, source)
+
+
+def load_settings_or(path: Path | None, last_good: Path | None, environment: Mapping[str, str]) -> Settings:
+    """Loads the file, or after a bad edit the last good one. A missing file must stall the roll-out that names it."""
+    try:
+        return load_settings(path, environment)
+    except Invalid as error:
+        if last_good and not isinstance(error, MissingFile):
+            with suppress(Invalid):
+                return load_settings(last_good, environment)
+        raise
+
+
+def settings_in(content: bytes, environment: Mapping[str, str]) -> Settings:
+    """Reads what a file would hold. An error names no source."""
+    with _naming(""):
+        given = _mapping_in(content)
+    return settings_from(given, environment, "")
 
 
 def settings_from(given: dict[str, Any], environment: Mapping[str, str], source: str = "configuration") -> Settings:
@@ -267,7 +290,9 @@ def _naming(source: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
-        raise Invalid(f"{source}: {_describe(error)}") from None
+        problems = error.errors() if isinstance(error, ValidationError) else ()
+        kind = MissingFile if any(problem["type"] == "path_not_file" for problem in problems) else Invalid
+        raise kind(f"{source}: {_describe(error)}".removeprefix(": ")) from None
 
 
 def _describe(error: Exception) -> str:
@@ -286,8 +311,8 @@ def _place(mark: yaml.Mark) -> str:
     return f"line {mark.line + 1}, column {mark.column + 1}{hint}"
 
 
-def _read(path: Path) -> dict[str, Any]:
-    documents = documents_in(path.read_bytes(), _Loader)
+def _mapping_in(content: bytes) -> dict[str, Any]:
+    documents = documents_in(content, _Loader)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise Invalid("expected one mapping of keys to values")
     return documents[0]

@@ -40,3 +40,5 @@ SLURM_AGE = Gauge("gresgate_slurm_state_age_seconds", "The age of the leader's l
 LONGEST_STALL = Gauge("gresgate_longest_stall_seconds", "The longest that the event loop has been late")
 LEADER = Gauge("gresgate_leader", "1 on the replica that runs the loops")
 CERTIFICATE_EXPIRY = Gauge("gresgate_certificate_expiry_timestamp_seconds", "When the serving certificate expires")
+TOKEN_EXPIRY = Gauge("gresgate_token_expiry_timestamp_seconds", "When the Slurm token from the chart's Secret expires")
+EDIT_REFUSED = Gauge("gresgate_edit_refused", "1 while the latest edit of the tenants or the token is bad", ["part"])

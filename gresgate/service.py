@@ -17,6 +17,7 @@ from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import PoolSettings, Settings, SlurmSettings
 from gresgate.core.errors import Invalid
 from gresgate.core.pools.provision import ProviderName
+from gresgate.edits.origin import Edits, Origin
 from gresgate.endpoints.answers import Answers
 from gresgate.endpoints.debug import debug_routes
 from gresgate.endpoints.gauges import refresh_gauges
@@ -35,15 +36,20 @@ from gresgate.runtime.supervisor import Supervisor
 from gresgate.runtime.work import run_all
 from gresgate.slurm.api import Slurm
 from gresgate.webhook.routes import webhook_routes
+from gresgate.webhook.unknown_tenants import unknown_tenant_routes
 
 _DRAIN_SECONDS = 5
 
 
-async def serve(settings: Settings, identity: str) -> None:
-    """Runs until cancelled, and then lets requests finish and hands the lease over."""
+async def serve(settings: Settings, identity: str, origin: Origin | None = None) -> None:
+    """Runs until cancelled, and then lets requests finish and hands the lease over.
+
+    It follows edits of the tenants and the token at their `origin`.
+    """
+    settings = settings.model_copy(deep=True)  # for its tenants are replaced in place
     async with AsyncExitStack() as stack:
         kube = watched = await stack.enter_async_context(Kube(settings.kubeconfig, compressed=False))
-        slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        slurm = backend = await stack.enter_async_context(_slurm_backend(settings.slurm))
         providers = await _providers(settings.pools, kube, stack)
         if settings.observe_only:
             watched = await stack.enter_async_context(ObservingKube(settings.kubeconfig))
@@ -54,13 +60,15 @@ async def serve(settings: Settings, identity: str) -> None:
 
         async def lead_once_ready() -> None:
             await chooser.was_ready.wait()  # pods that are admitted already come before the leader's own catching up
+            await edits.caught_up()
             await lead(cluster, slurm, providers, settings)
 
         lease = Lease(kube, settings.namespace, identity, lead_once_ready)
+        edits = Edits(origin or Origin(), settings, kube, backend, cluster.tenant_changes.notify, lambda: lease.held)
         journal, answers = Journal(snapshot), Answers(snapshot, lambda: chooser.inventory, settings)
-        loops = Supervisor(snapshot, chooser, keeper, lease, journal)
+        loops = Supervisor(snapshot, chooser, keeper, edits, lease, journal)
 
-        checks = {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set}
+        checks = {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set, "tenants": edits.are_followed}
         health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, settings))
         pools = snapshot.pools
         admission = webhook_routes(
@@ -68,7 +76,7 @@ async def serve(settings: Settings, identity: str) -> None:
         )
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
         # Debug routes take bearer tokens, so they are served over TLS alone.
-        over_tls = [admission, debug_routes(kube, snapshot, journal), health]
+        over_tls = [admission, unknown_tenant_routes(), debug_routes(kube, snapshot, journal), health]
         gc.freeze()  # the modules live for good, and walking them would make each full collection a stall
         await run_all(
             Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),

@@ -60,6 +60,7 @@ mig:
   unschedulableSeconds: 30
 
 # The `slurm` section of the configuration (docs/configuration.md). Leave it empty to run without Slurm.
+# An upgrade that changes only its tenants restarts nothing.
 slurm: {}
   # url: https://slurm.example:6820
   # tokenFile: /etc/gresgate-slurm/token
@@ -69,6 +70,7 @@ slurm: {}
   # # The jobs that borrow single GPUs from Slurm, for GpuPools with `mig: OnDemand` (docs/sharing.md).
   # loans: {user: k8s-loans, idleSeconds: 60, maxGpus: 8}
 # A Secret that is mounted at /etc/gresgate-slurm, for slurm.tokenFile, slurm.keyFile and slurm.caFile.
+# gresgate also watches it, so that a renewed token applies at once.
 slurmSecret: ""
 # A Secret that is mounted at /etc/gresgate-pools, for pools.clusterApi.kubeconfig.
 poolsSecret: ""
@@ -88,6 +90,7 @@ uninstall:
 
 rbac:
   # The kinds of owner that gresgate reads, for job settings, gang sizes and the end of a pool's workload.
+  # In a tenant with `users`, the webhook also records who made each of these.
   owners:
     apps: [deployments, replicasets, statefulsets]
     batch: [cronjobs, jobs]

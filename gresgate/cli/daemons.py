@@ -18,18 +18,27 @@ def serve(
     check: Annotated[
         bool, typer.Option("--check", help="Print the configuration as it is understood, and exit.")
     ] = False,
+    config_map: Annotated[
+        str, typer.Option(help="The ConfigMap that --config is mounted from. Edits of its tenants then apply at once.")
+    ] = "",
+    slurm_secret: Annotated[
+        str, typer.Option(help="The Secret that the Slurm token is mounted from. A renewal then applies at once.")
+    ] = "",
+    last_good: Annotated[Path | None, typer.Option(help="The file to start from after a bad edit of --config.")] = None,
 ) -> None:
     """Run the webhook, the scheduler extender, the gate and the reconcilers."""
-    from gresgate.config import load_settings
+    from gresgate.config import load_settings_or
 
     with reporting():
-        settings = load_settings(config, os.environ)
+        settings = load_settings_or(config, None if check else last_good, os.environ)
         if check:
             typer.echo(settings.model_dump_json(by_alias=True, indent=2))
             return
         from gresgate import service
+        from gresgate.edits.origin import Origin
 
-        run_daemon(service.serve(settings, identity or socket.gethostname()))
+        origin = Origin(config, os.environ, config_map, slurm_secret)
+        run_daemon(service.serve(settings, identity or socket.gethostname(), origin))
 
 
 def agent(

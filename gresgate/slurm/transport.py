@@ -18,7 +18,7 @@ from gresgate.config import SlurmSettings
 from gresgate.core.errors import Invalid
 from gresgate.slurm import wire
 from gresgate.slurm.api import Refused, SlurmError, is_refusal
-from gresgate.slurm.tokens import current_token
+from gresgate.slurm.tokens import Tokens
 
 _T = TypeVar("_T")
 
@@ -30,6 +30,10 @@ _PLAIN_JSON = {"Accept": "application/json", "Accept-Encoding": "identity"}
 
 class NotServed(SlurmError):
     """slurmrestd has no such path."""
+
+
+class TokenRejected(SlurmError):
+    """slurmrestd or slurmctld does not accept the token."""
 
 
 class Refusal(Refused):
@@ -45,6 +49,7 @@ class Transport:
         self._settings = settings
         self._versions = versions
         self.version: int | None = None
+        self.tokens = Tokens(settings)
         try:
             self._tls = ssl.create_default_context(cafile=settings.ca_file)
         except OSError as error:
@@ -94,7 +99,7 @@ class Transport:
 
     async def _send(self, method: str, path: str, body: object, user: str | None) -> str:
         """Sends one request. Acting as the tenant's user leaves Slurm's own permissions and limits in force."""
-        headers = {"X-SLURM-USER-TOKEN": current_token(self._settings), **_PLAIN_JSON}
+        headers = {"X-SLURM-USER-TOKEN": self.tokens.current(), **_PLAIN_JSON}
         if user:
             headers["X-SLURM-USER-NAME"] = user
         url = f"{self._settings.url}/{path}"
@@ -119,7 +124,7 @@ class Transport:
 
 def _check(status: int, content: str) -> None:
     if status in (401, 511):
-        raise SlurmError("Slurm rejects the token: it has expired, or may not act for this user")
+        raise TokenRejected("Slurm rejects the token: it has expired, or may not act for this user")
     try:
         problems = list(msgspec.json.decode(content, type=wire.Reply).problems())
     except (msgspec.DecodeError, RecursionError):

@@ -30,3 +30,9 @@
 {{- end }}
 {{- $seconds }}
 {{- end }}
+
+{{/* Gives the name of the Secret that slurm.tokenFile or slurm.keyFile is mounted from, if it is. */}}
+{{- define "gresgate.tokenSecret" -}}
+{{- $file := or .Values.slurm.keyFile .Values.slurm.tokenFile "" | toString }}
+{{- if eq (dir $file) "/etc/gresgate-slurm" }}{{ .Values.slurmSecret }}{{ end }}
+{{- end }}

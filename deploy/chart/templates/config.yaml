@@ -13,6 +13,12 @@ metadata:
     gresgate.io/installation: {{ quote .Values.installation }}
     gresgate.io/slurm-secret: {{ quote .Values.slurmSecret }}
     gresgate.io/pools-secret: {{ quote .Values.poolsSecret }}
+    {{- $matched := dict }}
+    {{- range $namespace, $tenant := .Values.slurm.tenants }}
+    {{- $_ := set $matched $namespace (dict "allPods" (include "gresgate.on" $tenant.allPods | eq "true") "users" (not (empty $tenant.users))) }}
+    {{- end }}
+    # What the webhooks' match conditions rest on. gresgate refuses an edit by hand that departs from it.
+    gresgate.io/matched-tenants: {{ toJson $matched | quote }}
     # It outlives the release, so that a later one cannot take another name by mistake, and `gresgate uninstall` can
     # still clean up.
     helm.sh/resource-policy: keep
@@ -82,7 +88,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
 {{- if not .Values.webhook.secret }}
 ---
-# gresgate fills this. Made here, it is the only Secret that gresgate needs any right to.
+# gresgate fills this. It is made here, so that gresgate needs no right to create Secrets.
 apiVersion: v1
 kind: Secret
 metadata:

@@ -82,6 +82,13 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Values.webhook.secret | default "gresgate-tls" | quote }}], verbs: [list, watch{{ if not .Values.webhook.secret }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate-switches], verbs: [list, watch, patch]}
+  {{- if .Values.slurm }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gresgate-last-good], verbs: [list, watch, patch]}
+  {{- end }}
+  {{- with include "gresgate.tokenSecret" . }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [list, watch]}
+  {{- end }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

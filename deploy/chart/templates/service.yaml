@@ -10,7 +10,10 @@ securityContext:
 {{- end }}
 {{- $secrets := dict }}
 {{- with .Values.slurmSecret }}{{ $_ := set $secrets "slurm" . }}{{ end }}
+{{- if .Values.slurm }}{{ $_ := set $secrets "last-good" "gresgate-last-good" }}{{ end }}
 {{- with .Values.poolsSecret }}{{ $_ := set $secrets "pools" . }}{{ end }}
+{{- /* The service follows edits of the tenants, so they must not roll its pods. */}}
+{{- $readAtStart := merge (dict "slurm" (omit .Values.slurm "tenants")) (omit .Values "slurm") }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -24,7 +27,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: gresgate}
       annotations:
-        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum }}
+        checksum/config: {{ include (print .Template.BasePath "/config.yaml") (dict "Values" $readAtStart "Release" .Release) | sha256sum }}
         {{- range $key, $value := .Values.podAnnotations }}
         {{ quote $key }}: {{ quote $value }}
         {{- end }}
@@ -50,7 +53,17 @@ spec:
       containers:
         - name: gresgate
           image: {{ required "set image to the one that you built from the Dockerfile" .Values.image | quote }}
-          command: [gresgate, serve, --config=/etc/gresgate/gresgate.yaml]
+          command:
+            - gresgate
+            - serve
+            - --config=/etc/gresgate/gresgate.yaml
+            {{- if .Values.slurm }}
+            - --config-map=gresgate
+            - --last-good=/etc/gresgate-last-good/gresgate.yaml
+            {{- end }}
+            {{- with include "gresgate.tokenSecret" . }}
+            - --slurm-secret={{ . }}
+            {{- end }}
           ports:
             - {name: webhook, containerPort: 9443}
             - {name: status, containerPort: 8080}

@@ -51,6 +51,31 @@ webhooks:
           || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
           || object.spec.?resourceClaims.orValue([]).exists(claim,
             claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))
+  {{- if and .Values.slurm (not (include "gresgate.on" .Values.observeOnly)) }}
+  # This is called only for a pod that the replica above left without its job, and refuses it.
+  - name: unknown-tenant.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    clientConfig: {{ include "gresgate.route" (list . "/unknown-tenant") }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    namespaceSelector:
+      matchLabels: {gresgate.io/managed: "true"}
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ quote .Release.Namespace }}]}
+    matchConditions:
+      - name: lacks-its-job
+        expression: >-
+          request.namespace in {{ toJson $tenants }}
+          && !object.metadata.?annotations.orValue({}).exists(key,
+            key in ['gresgate.io/needs-job', 'kubernetes.io/config.mirror'])
+          && !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
+          && (request.namespace in {{ toJson $everyPod }}
+            || {{ include "gresgate.jobless.asks" "^(nvidia[.]com/(gpu$|mig-)|amd[.]com/gpu$)" | indent 12 | trim }}
+            || object.metadata.?labels.orValue({}).exists(key,
+              key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group']))
+  {{- end }}
   {{- if .Values.slurm }}
   - name: keep-off-slurm.gresgate.io
     admissionReviewVersions: [v1]
