@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Mapping
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
+from gresgate.cluster.time_limits import TimeLimits
 from gresgate.config import Settings
 from gresgate.core.pools.provision import ProviderName
 from gresgate.providers.api import Provider
@@ -19,6 +20,7 @@ from gresgate.reconcilers.pools.lifecycle import PoolLifecycle
 from gresgate.reconcilers.pools.totals import PoolTotals
 from gresgate.reconcilers.pools.zombies import Zombies
 from gresgate.reconcilers.slurm.borrowing import Borrowing
+from gresgate.reconcilers.slurm.edits import Edits
 from gresgate.reconcilers.slurm.grants import Grants
 from gresgate.reconcilers.slurm.jobless import JoblessPods
 from gresgate.reconcilers.slurm.leaks import Leaks
@@ -27,6 +29,8 @@ from gresgate.reconcilers.slurm.node_labels import NodeLabels
 from gresgate.reconcilers.slurm.node_states import NodeStates
 from gresgate.reconcilers.slurm.orphans import Orphans
 from gresgate.reconcilers.slurm.submissions import Submissions
+from gresgate.reconcilers.time_limits.replacements import Replacements
+from gresgate.reconcilers.time_limits.stops import Stops
 from gresgate.reconcilers.uninstall import UninstallReport
 from gresgate.runtime.work import Loop, run_all
 from gresgate.slurm.api import Slurm
@@ -40,10 +44,13 @@ async def lead(
         SlurmCluster(api, cluster.snapshot, settings.slurm, settings.installation) if api and settings.slurm else None
     )
     gate = Gate(cluster, settings.policy._replace(providers=providers.keys()))
+    limits = TimeLimits(cluster, slurm)
     loops: list[Loop] = [
         NodeRecords(cluster, slurm.map if slurm else None),
         SliceUsers(cluster),
         Sweeper(cluster),
+        Stops(cluster, limits),
+        Replacements(cluster, limits),
         PoolTotals(cluster, gate.inventory, providers),
         DedicatedPools(cluster, gate, settings.installation),
         PoolLifecycle(cluster, providers, gate, settings),
@@ -54,6 +61,7 @@ async def lead(
         loops += [
             Submissions(cluster, slurm, gate),
             Grants(cluster, slurm, gate),
+            Edits(cluster, slurm),
             Orphans(cluster, slurm),
             Leaks(cluster, slurm),
             Borrowing(cluster, slurm, gate),

@@ -84,6 +84,14 @@ class Finishing(Protocol):
         """Tells a running job's script to exit, which it does a moment later. `Refused` if the job cannot do that."""
 
 
+@runtime_checkable
+class Retiming(Protocol):
+    """A backend that can change a job's time limit. Without this, every edit of `timelimit` is refused."""
+
+    async def set_time_limit(self, job: Job, minutes: int) -> None:
+        """Sets it as the job's user, so that Slurm's own rules hold. `Refused` if they forbid it."""
+
+
 async def look_up(slurm: Slurm, job_id: int, user: str | None) -> JobView:
     try:
         return await slurm.job(job_id, user)

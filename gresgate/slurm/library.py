@@ -54,6 +54,9 @@ class LibrarySlurm:
     async def exclude(self, job: Job, nodes: Collection[str]) -> None:
         await self._call(calls.exclude, job.id, sorted(nodes))
 
+    async def set_time_limit(self, job: Job, minutes: int) -> None:
+        await self._call(calls.set_time_limit, job, minutes)
+
     async def cancel(self, job: Job) -> None:
         await self._call(calls.cancel, job)
 

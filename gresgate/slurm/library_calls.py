@@ -145,6 +145,16 @@ def exclude(job_id: int, excluded: list[str]) -> None:
     _output_of("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}")
 
 
+def set_time_limit(target: Job, minutes: int) -> None:
+    """Sets the limit with scontrol, for pyslurm cannot act as the job's user, and Slurm lets root exceed any limit."""
+    limit = "UNLIMITED" if minutes == UNLIMITED else minutes
+    try:
+        _output_of("scontrol", f"--uid={target.user}", "update", f"JobId={target.id}", f"TimeLimit={limit}")
+    except SlurmError as error:
+        job(target.id)  # scontrol gives no error number, so an error is a refusal if slurmctld answers this
+        raise Refused(str(error)) from None
+
+
 def cancel(target: Job) -> None:
     handle = _pyslurm().Job(target.id)
     if "RUNNING" in target.states:

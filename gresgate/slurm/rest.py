@@ -59,6 +59,10 @@ class RestSlurm:
         body = {"excluded_nodes": sorted(nodes) or ""}
         await self.transport.call("exclude", "POST", f"job/{job.id}", wire.Reply, body, job.user)
 
+    async def set_time_limit(self, job: Job, minutes: int) -> None:
+        body = wire.time_limit_update(minutes)
+        await self.transport.call("time_limit", "POST", f"job/{job.id}", wire.Reply, body, job.user)
+
     async def finish(self, job: Job, exit_code: int) -> None:
         if not job.tag_is_command or job.phase is not Phase.RUNNING:  # the scripts of older jobs die of these signals
             raise Refused(f"Slurm job {job.id} runs no script that takes an exit code")

@@ -202,6 +202,10 @@ def priority_update(priority: int) -> dict[str, Any]:
     return {"priority": _number(priority)}
 
 
+def time_limit_update(minutes: int) -> dict[str, Any]:
+    return {"time_limit": _number(minutes)}
+
+
 def node_line(node: ExternalNode) -> str:
     line = f"NodeName={node.name} NodeAddr={node.address} State=EXTERNAL CPUs={node.cpus} RealMemory={node.mebibytes}"
     gres = f' Gres={",".join(map(str, node.gres))} GresConf="{"+".join(_gres_conf(node.gres))}"' if node.gres else ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gresgate.core import durations
 from gresgate.core.objects.manifest import PodSpec
-from gresgate.core.scheduling.time_limits import grace_in
+from gresgate.core.objects.timing import grace_in
 from gresgate.core.slurm.job_settings import JobSettings
 from gresgate.core.slurm.tenants import Tenant
 

@@ -1,4 +1,4 @@
-"""What a pod's annotations say about its time limit."""
+"""What a pod's annotations say about its time limit, and how its grace period fits into one."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,9 @@ from datetime import datetime
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.records import Record, interned
+
+MARGIN_SECONDS = 2  # for the deletion to reach the kubelet
+_LARGEST_GRACE = 0.9  # of the limit
 
 
 class Timing(Record, frozen=True):
@@ -32,3 +35,17 @@ def warning_asked_in(annotations: Mapping[str, str]) -> int | None:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         raise Invalid(f'annotation {names.WARN_SECONDS}: {text[:40]!r} is not a number of seconds, like "600"')
     return int(text)
+
+
+def grace_in(seconds: int, grace: int) -> int:
+    """Returns the grace period that a pod gets within a limit of so many seconds.
+
+    One that would leave the pod next to no time to run is cut to half of the limit. It is never zero, which would not
+    wait for the pod to stop.
+    """
+    return max(1, grace if grace < seconds * _LARGEST_GRACE else seconds // 2)
+
+
+def stop_within(start: int, seconds: int, grace: int) -> int:
+    """Returns when to delete a pod, so that its grace period ends before the limit."""
+    return start + seconds - grace - MARGIN_SECONDS

@@ -4,17 +4,18 @@ It is stopped so early that its whole grace period lies before the limit. The li
 pool's.
 """
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.timing import MARGIN_SECONDS, grace_in, stop_within
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm.jobs import Job, JobView, Phase
 from gresgate.core.slurm.orphans import why_orphaned
 
-_MARGIN_SECONDS = 2  # for the deletion to reach the kubelet
-_LARGEST_GRACE = 0.9  # of the limit
+WARN_SECONDS = 300  # without Slurm, whose settings have their own
 
 
 class TimeLimit(NamedTuple):
@@ -24,29 +25,28 @@ class TimeLimit(NamedTuple):
     grace: int
 
     @property
-    def when(self) -> str:
-        return f"{datetime.fromtimestamp(self.stop, UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-    @property
-    def end(self) -> str:
-        return f"{datetime.fromtimestamp(self.stop + self.grace + _MARGIN_SECONDS, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    def end(self) -> int:
+        return self.stop + self.grace + MARGIN_SECONDS
 
 
-def grace_in(seconds: int, grace: int) -> int:
-    """Returns the grace period that a pod gets within a limit of so many seconds.
+def spell_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
-    One that would leave the pod next to no time to run is cut to half of the limit. It is never zero, which would not
-    wait for the pod to stop.
+
+def job_runs(pod: Pod, job: JobView | None, installation: str) -> TypeGuard[Job]:
+    return isinstance(job, Job) and job.phase is Phase.RUNNING and not why_orphaned(pod, job, installation)
+
+
+def limit_of_job(pod: Pod, job: Job, gang: Iterable[Pod] = ()) -> TimeLimit | None:
+    """Returns the limit that a running job sets its pod, or None.
+
+    A gang stops together, in time for its longest grace period. A pod that replaced a member would stop at once.
     """
-    return max(1, grace if grace < seconds * _LARGEST_GRACE else seconds // 2)
-
-
-def limit_of_job(pod: Pod, job: JobView | None, installation: str) -> TimeLimit | None:
-    """Returns the pod's limit, or None unless its own job is known to run and to have one."""
-    if not isinstance(job, Job) or job.phase is not Phase.RUNNING or why_orphaned(pod, job, installation):
+    if not (seconds := job.grant_on("").seconds):
         return None
-    seconds = job.grant_on("").seconds
-    return _limit(f"Slurm job {job.id}", pod, job.start_time, seconds) if seconds else None
+    longest = max(grace_in(seconds, member.grace) for member in (pod, *gang))
+    stop = stop_within(job.start_time, seconds, longest)
+    return TimeLimit(f"Slurm job {job.id}", job.start_time, stop, grace_in(seconds, pod.grace))
 
 
 def limit_of_pool(pod: Pod, pool: GpuPool, warn_seconds: float, now: float) -> TimeLimit | None:
@@ -55,15 +55,17 @@ def limit_of_pool(pod: Pod, pool: GpuPool, warn_seconds: float, now: float) -> T
     A pool may be given a limit that its pods have passed already. So none is stopped before it has had a warning, or
     before the time that the warning named.
     """
-    if not (pool.spec.time_limit_seconds and pod.claim and pod.started):
+    if not ((seconds := pool.spec.time_limit_seconds) and pod.claim and pod.started):
         return None
-    limit = _limit(f"GpuPool {pool.key}", pod, int(pod.started), pool.spec.time_limit_seconds)
-    notice = min(warn_seconds, (limit.stop - limit.start) / 2)
-    return limit._replace(stop=max(limit.stop, pod.timing.stops_by or int(now + notice)))
+    start, grace = int(pod.started), grace_in(seconds, pod.grace)
+    stop = stop_within(start, seconds, grace)
+    warned = pod.timing.stops_by or int(now + min(notice_for(pod, warn_seconds), (stop - start) / 2))
+    return TimeLimit(f"GpuPool {pool.key}", start, max(stop, warned), grace)
 
 
-def warn_at(pod: Pod, stop: float, warn_seconds: float) -> float:
-    return stop - (warn_seconds if pod.timing.warn_seconds is None else pod.timing.warn_seconds)
+def notice_for(pod: Pod, warn_seconds: float) -> float:
+    """Returns how long before it is stopped the pod is warned."""
+    return warn_seconds if pod.timing.warn_seconds is None else pod.timing.warn_seconds
 
 
 def is_stopping_within(pod: Pod, limit: TimeLimit) -> bool:
@@ -71,22 +73,17 @@ def is_stopping_within(pod: Pod, limit: TimeLimit) -> bool:
     return pod.kill_time is not None and pod.grace <= limit.grace
 
 
-def near(limit: TimeLimit, is_replica: bool) -> Verdict:
-    fate = "is replaced ahead of that, or else stopped" if is_replica else "is stopped"
+def near(limit: TimeLimit, replaced_at: float | None = None) -> Verdict:
+    fate = f"is replaced from {spell_time(replaced_at)} on, or else stopped" if replaced_at else "is stopped"
     return Verdict(
         Reason.TIME_LIMIT_NEAR,
-        f"The pod reaches its time limit at {limit.end}, under {limit.of}. "
-        f"It {fate} at {limit.when}, with {limit.grace} s of grace",
+        f"The pod {spell_limit(limit)}. It {fate} at {spell_time(limit.stop)}, with {limit.grace} s of grace",
     )
 
 
 def reached(limit: TimeLimit) -> Verdict:
-    return Verdict(
-        Reason.TIME_LIMIT_REACHED,
-        f"The pod has {limit.grace} s to stop, for it reaches its time limit at {limit.end}, under {limit.of}",
-    )
+    return Verdict(Reason.TIME_LIMIT_REACHED, f"The pod has {limit.grace} s to stop, for it {spell_limit(limit)}")
 
 
-def _limit(of: str, pod: Pod, start: int, seconds: int) -> TimeLimit:
-    grace = grace_in(seconds, pod.grace)
-    return TimeLimit(of, start, start + seconds - grace - _MARGIN_SECONDS, grace)
+def spell_limit(limit: TimeLimit) -> str:
+    return f"reaches its time limit at {spell_time(limit.end)}, under {limit.of}"

@@ -12,9 +12,10 @@ from gresgate.core.errors import Invalid, suggestion
 from gresgate.core.objects.gres import Gres, parse_gres
 from gresgate.core.objects.quantities import amount, mebibytes
 from gresgate.core.objects.records import Record
-from gresgate.core.slurm.tenants import Tenant
+from gresgate.core.slurm.tenants import PriorityMapping, Tenant
 
 _MAX_TEXT = 512
+_UNMAPPED = PriorityMapping()
 
 
 class JobSettings(Record, frozen=True):
@@ -107,9 +108,10 @@ def _read(name: str, text: str) -> object:
     return READERS[name](text)
 
 
-def time_limit_in(notes: Mapping[str, str]) -> int:
+def time_limit_in(*levels: Mapping[str, str]) -> int:
     """Returns the minutes that these annotations ask for, or 0, whatever their other settings are."""
-    return read_settings({key: text for key, text in notes.items() if key.endswith("/timelimit")}).timelimit
+    limits = ({key: text for key, text in level.items() if key.endswith("/timelimit")} for level in levels)
+    return read_settings(*limits).timelimit
 
 
 def within_bounds(
@@ -119,11 +121,13 @@ def within_bounds(
     if settings.priority > tenant.max_priority:
         raise Invalid(f"priority {settings.priority} is above this namespace's maxPriority, {tenant.max_priority}")
     _allowed("reservation", settings.reservation, tenant.reservations)
+    mapped = tenant.priority_classes.get(priority_class, _UNMAPPED)
     return replace(
         settings,
         account=_allowed("account", settings.account, tenant.accounts),
-        partition=_allowed("partition", settings.partition, tenant.partitions),
-        qos=_allowed("qos", settings.qos, tenant.qos),
+        partition=_allowed("partition", settings.partition or mapped.partition or "", tenant.partitions),
+        qos=_allowed("qos", settings.qos or mapped.qos or "", tenant.qos),
+        exclusive=settings.exclusive or mapped.exclusive,
         timelimit=time_limit_within(settings.timelimit, tenant, deadline_seconds),
     )
 

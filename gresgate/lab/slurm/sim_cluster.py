@@ -127,6 +127,16 @@ class SimCluster:
             job.epilogs = dict.fromkeys(name for name in job.nodes if self.nodes[name].epilog)
         job.state, job.ends = state, self._now()
 
+    def set_time_limit(self, job: SimJob, minutes: float, is_admin: bool) -> None:
+        """Sets the limit, where 0 is none. Only an admin may lengthen that of a job which has started."""
+        if job.over:
+            raise Rejected(2021, "Job/step already completing or completed")
+        if job.started_and_not_over:
+            if (minutes or UNLIMITED) > (job.minutes or UNLIMITED) and not is_admin:
+                raise Rejected(2002, "Access/permission denied")
+            job.ends = 0 if minutes in (0, UNLIMITED) else job.started + minutes * 60
+        job.minutes = minutes
+
     def requeue(self, job: SimJob) -> None:
         self.end(job, "PENDING")
         job.restarts, job.ends, job.preempted, job.told_to_leave = job.restarts + 1, 0, 0, False

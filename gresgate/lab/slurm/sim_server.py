@@ -204,6 +204,7 @@ class SimSlurm:
             "command": job.command,
             "partition": job.partition,
             "priority": {"number": job.priority},
+            "time_limit": {"number": job.minutes},
             "exit_code": {"return_code": {"number": job.exit_code}},
             "submit_time": {"number": int(job.submitted)},
             "preempt_time": {"number": int(job.preempted)},
@@ -218,8 +219,10 @@ class SimSlurm:
         }
         return {"jobs": [described]}
 
-    async def _update(self, request: web.Request, _user: str) -> Json:
+    async def _update(self, request: web.Request, user: str) -> Json:
         asked, job = await request.json(), self._cluster.job(int(request.match_info["id"]))
+        if "time_limit" in asked:
+            self._cluster.set_time_limit(job, asked["time_limit"].get("number", 0), user in (SLURM_USER, "root"))
         excluded = set(asked.get("excluded_nodes", job.excluded))
         self._cluster.check_names(excluded)
         job.excluded, job.priority = excluded, asked.get("priority", {}).get("number", job.priority)

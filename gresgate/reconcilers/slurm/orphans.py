@@ -1,11 +1,9 @@
-"""Deletes bound pods whose job or loan no longer runs, and warns those whose job soon will not.
+"""Deletes bound pods whose job or loan no longer runs.
 
 Watches: our Slurm jobs, the bound pods that need one, and the loans in the ledgers.
 Decides: `core.slurm.orphans`, once more after a fresh read of the job.
-Writes: the pod's deletion, its brake label, and the event that warns of the time limit.
+Writes: the pod's deletion, and its brake label.
 """
-
-from datetime import UTC, datetime
 
 from gresgate import metrics
 from gresgate.cluster.handles import Cluster, SlurmCluster
@@ -29,7 +27,6 @@ class Orphans:
     def __init__(self, cluster: Cluster, slurm: SlurmCluster) -> None:
         self._cluster = cluster
         self._slurm = slurm
-        self._warned: dict[str, int] = {}
         self._braked_at = float("-inf")
         self._work = Work("orphans", self._reconcile, workers=16)
 
@@ -55,7 +52,6 @@ class Orphans:
     async def _reconcile(self, pod_uid: str) -> float | None:
         pod = self._cluster.snapshot.pods.get(pod_uid)
         if pod is None or not depends_on_job(pod):
-            self._warned.pop(pod_uid, None)
             return None
         grace = grace_within(pod, self._slurm.settings.kill_wait_seconds)
         if pod.kill_time is not None and pod.grace <= grace:
@@ -74,7 +70,9 @@ class Orphans:
                 return None
         if verdict:
             return await self._evict(pod, verdict, grace)
-        return await self._follow_running_job(pod, view) if isinstance(view, Job) else None
+        if pod.brake and isinstance(view, Job) and view.phase is Phase.RUNNING:
+            await self._cluster.pods.patch_metadata(pod, {names.BRAKE: None})
+        return None
 
     def _last_view(self, pod: Pod) -> JobView:
         if pod.job_in_use is None:
@@ -104,22 +102,4 @@ class Orphans:
         if verdict is None or verdict.reason is not suspicion.reason:
             return self._slurm.settings.poll_seconds
         await self._cluster.pods.evict(pod, verdict, grace)
-        return None
-
-    async def _follow_running_job(self, pod: Pod, job: Job) -> float | None:
-        """Lifts the pod's brake, and warns once before the job's time limit."""
-        if job.phase is not Phase.RUNNING:
-            return None
-        if pod.brake:
-            await self._cluster.pods.patch_metadata(pod, {names.BRAKE: None})
-        if not job.end_time or self._warned.get(pod.key) == job.end_time:
-            return None
-        if (wait := job.end_time - self._slurm.settings.warn_seconds - self._cluster.snapshot.now()) > 0:
-            return wait
-        end = datetime.fromtimestamp(job.end_time, UTC)
-        message = (
-            f"Slurm job {job.id} reaches its time limit at {end:%Y-%m-%d %H:%M:%S} UTC, and the pod is then deleted"
-        )
-        await self._cluster.pods.record_event(pod, Verdict(Reason.TIME_LIMIT_NEAR, message))
-        self._warned[pod.key] = job.end_time
         return None
