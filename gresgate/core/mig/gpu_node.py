@@ -1,9 +1,11 @@
 """The GpuNode resource: the ledger of one node's GPUs, and its agent's report. Its CRD is generated from here."""
 
+from collections.abc import Container
 from enum import StrEnum
 from typing import Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from gresgate.core.objects.demand import WHOLE
 from gresgate.core.objects.pod import Grant, PodRef
@@ -98,7 +100,7 @@ class Loan(Record, frozen=True):
 
 
 class Reservation(Record, frozen=True):
-    """GPUs that are left to drain for a pod that has waited long."""
+    """GPUs that are left to drain for a pod that has waited long, or from which pods are evicted for it."""
 
     pod: PodRef
     priority: int
@@ -198,6 +200,15 @@ class GpuNode(Resource, frozen=True):
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)
+
+    def without(self, pod_uids: Container[str]) -> "GpuNode":
+        """Returns the record as it will be when these pods have gone."""
+        spec, status = self.spec, self.status
+        allocations = tuple(allocation for allocation in spec.allocations if allocation.pod.uid not in pod_uids)
+        reservation = None if spec.reservation and spec.reservation.pod.uid in pod_uids else spec.reservation
+        slices = tuple(piece for piece in status.slices if piece.pod_uid not in pod_uids)
+        spec = replace(spec, allocations=allocations, reservation=reservation)
+        return replace(self, spec=spec, status=replace(status, slices=slices))
 
     def fatal_fault_of(self, pod_uid: str) -> Fault | None:
         """Returns the fault that ends the pod. One about an allocation that the pod no longer has does not."""

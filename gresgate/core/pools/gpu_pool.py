@@ -63,6 +63,10 @@ class GpuPool(Resource, frozen=True):
     def selects(self, node: Node) -> bool:
         return self.spec.node_selector is not None and self.spec.node_selector.selects(node.labels)
 
+    def cap_for(self, namespace: str) -> float | None:
+        caps = self.spec.max_gpus_by_namespace
+        return caps.get(namespace, caps.get("*"))
+
     def provision_for(self, namespace: str, demand: Demand) -> Provision | None:
         """Returns what the pool may create for such a pod, if anything.
 

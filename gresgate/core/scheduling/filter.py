@@ -210,6 +210,15 @@ def was_not_refused(pod: Pod, node: NodeInfo, context: Context) -> str:
     return f"the scheduler refuses such pods ({refusal.message})" if refusal and refusal.covers(node.name) else ""
 
 
+@_rule(Cause.CONFLICT, Reason.NAMESPACE_AT_CAP, "The pod must wait: {why}")
+def is_within_its_cap(pod: Pod, node: NodeInfo, context: Context) -> str:
+    pool = node.record.spec.pool
+    if (cap := context.caps.get(pool)) is None or (share := node.share_for(pod)) <= cap.left:
+        return ""
+    why = f"the pod alone counts as {share:g}" if share > cap.gpus else "the pod would take it over that"
+    return f"GpuPool {pool} caps namespace {pod.ref.namespace} at {cap.gpus:g} GPU(s), and {why}"
+
+
 @_rule(Cause.UNAVAILABLE, Reason.NODES_UNAVAILABLE, "Node {node} cannot carve {slices}: {why}")
 def is_available(pod: Pod, node: NodeInfo, context: Context) -> str:
     if pod.claim and node.closed:
@@ -247,7 +256,8 @@ def is_not_reserved(pod: Pod, node: NodeInfo, context: Context) -> str:
     """Keeps gated pods off reserved GPUs. One admitted before the reservation may use them as a last resort."""
     reservation = node.reservation_against(pod) if pod.claim and pod.gated else None
     if reservation and not node.pack(pod):
-        return f"it is reserved for pod {reservation.pod}, which has waited longer"
+        why = "has waited longer" if reservation.priority == pod.priority else "goes first"
+        return f"it is reserved for pod {reservation.pod}, which {why}"
     return ""
 
 

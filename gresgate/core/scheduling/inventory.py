@@ -5,14 +5,16 @@ itself, so an assumption stands only for "as much room as this", and is forgotte
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import contextmanager
+from functools import partial
 from itertools import takewhile
 from operator import add, sub
 from typing import NamedTuple
 
 from gresgate.core.mig.gpu_node import GpuNode, Loan, Place
 from gresgate.core.mig.packing import Cost
+from gresgate.core.objects.budgets import Budget
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.volumes import Storage
@@ -20,7 +22,9 @@ from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.scheduling.layout_index import LayoutIndex
 from gresgate.core.scheduling.node_info import NodeInfo
+from gresgate.core.scheduling.occupants import Occupants
 from gresgate.core.scheduling.refusal import Refusal
+from gresgate.core.scheduling.shares import Shares
 from gresgate.core.scheduling.topology import Placed, Topology
 
 
@@ -37,10 +41,13 @@ class Inventory:
         self.storage = Storage()
         self.gpu_pools: dict[str, GpuPool] = {}
         self.pool_claims: dict[str, NodePoolClaim] = {}
+        self.budgets: dict[str, Budget] = {}
         self.refusals: dict[Hashable, Refusal] = {}  # by the signature of the pods
 
         self.layouts = LayoutIndex()
         self.topology = Topology()
+        self.occupants = Occupants()
+        self.shares = Shares(self.nodes, self.topology.placed)
         self.allotted_on: dict[str, str] = {}  # by pod
         self.reserved: set[str] = set()
         self.in_slurm: set[str] = set()  # of the nodes that have a GpuNode
@@ -121,9 +128,24 @@ class Inventory:
         self.update_node(node.name, node, record)
         self._undo.append(lambda: self.update_node(node.name, None, None))
 
+    def suppose(self, record: GpuNode) -> None:
+        """Gives a node another record, until the trial ends. The record may free places, but must take none."""
+        assert self._undo is not None, "a supposition needs a trial"
+        node = self.nodes[record.key]
+        self.update_node(node.name, node.node, record)
+        self._undo.append(lambda: self.update_node(node.name, node.node, node.record))
+
+    def take_off(self, name: str, pod_uids: Set[str]) -> None:
+        """Takes pods off a node, with their slices and their reservation, until the trial ends."""
+        assert self._undo is not None, "taking pods off needs a trial"
+        self.suppose(self.nodes[name].record.without(pod_uids))
+        for pod_uid in sorted(self._pods_on[name].keys() & pod_uids - self.assumed.keys()):
+            self._undo.append(partial(self._place, pod_uid, self.topology.placed[pod_uid]))
+            self._place(pod_uid, None)
+
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Undoes, on leaving, what was assumed or added inside. It costs what changed, where a copy would cost all."""
+        """Undoes, on leaving, what was supposed inside. It costs what changed, where a copy would cost all."""
         outer, self._undo = self._undo, []
         try:
             yield
@@ -161,10 +183,14 @@ class Inventory:
             del self._pods_on[old.node][pod_uid]
             if node := self.nodes.get(old.node):
                 node.count(old.pod, sub)
+            if old.pod.claim and old.pod.node:
+                self.occupants.remove(old.pod)
         if new:
             self._pods_on[new.node][pod_uid] = new.pod
             if node := self.nodes.get(new.node):
                 node.count(new.pod, add)
+            if new.pod.claim and new.pod.node:
+                self.occupants.add(new.pod)
         is_same_node = old and new and old.node == new.node
         if old and not is_same_node:
             self._refresh(old.node)
@@ -174,14 +200,17 @@ class Inventory:
     def _refresh(self, name: str) -> None:
         self._changed_at.pop(name, None)
         self.version += 1
+        self.shares.changed.add(name)
         if node := self.nodes.get(name):
             before = node.gpus
             node.refresh(self._places_assumed_on.get(name, {}))
             if node.gpus is not before:
                 self.layouts.update(name, set(before.values()), set(node.gpus.values()))
             self._changed_at[name] = self.version
-        elif not self._pods_on.get(name):
-            self._pods_on.pop(name, None)
+        else:
+            self.shares.forget(name)
+            if not self._pods_on.get(name):
+                self._pods_on.pop(name, None)
         if not self._places_assumed_on.get(name):
             self._places_assumed_on.pop(name, None)
 

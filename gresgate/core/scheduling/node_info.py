@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from gresgate.core import names
@@ -54,7 +55,7 @@ class NodeInfo:
         self.gpus = self.recorded
         self.whole = _whole_gpus(record) if record.spec.whole_gpus else ()  # those that could serve whole
         self.gpu_map = gpu_map(record) if record.spec.whole_gpus and record.spec.in_slurm else _NO_MAP
-        self._assumed: Mapping[str, tuple[Place, ...]] = {}
+        self.assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
 
@@ -65,10 +66,10 @@ class NodeInfo:
 
     def refresh(self, assumed: Mapping[str, tuple[Place, ...]]) -> None:
         """Takes in the places of the pods that are on their way."""
-        if not (assumed or self._assumed):
+        if not (assumed or self.assumed):
             return
-        if (assumed := {uid: places for uid, places in assumed.items() if uid not in self.owners}) != self._assumed:
-            self._assumed, self._packings = assumed, {}
+        if (assumed := {uid: places for uid, places in assumed.items() if uid not in self.owners}) != self.assumed:
+            self.assumed, self._packings = assumed, {}
             self.gpus = _plus(self.recorded, (place for places in assumed.values() for place in places))
 
     @property
@@ -80,7 +81,7 @@ class NodeInfo:
     @property
     def free_whole(self) -> list[str]:
         """The GPUs that a pod could have whole now."""
-        spec, assumed = self.record.spec, (place for places in self._assumed.values() for place in places)
+        spec, assumed = self.record.spec, (place for places in self.assumed.values() for place in places)
         taken = {place.gpu for place in (*spec.allocations, *self.record.status.slices, *assumed)}
         taken.update(loan.gpu for loan in spec.loans)
         return [] if self.closed else [uuid for uuid in self.whole if uuid not in taken]
@@ -90,6 +91,17 @@ class NodeInfo:
 
     def offers(self, place: Place) -> bool:
         return (place.gpu in self.whole and not self.closed) if place.is_whole else place.gpu in self.gpus
+
+    def share_of(self, place: Place) -> float:
+        """Returns how much of a GPU the place is."""
+        return min(place.size / self._slots, 1)
+
+    def share_for(self, pod: Pod) -> float:
+        """Returns how many GPUs the pod's slices or whole GPUs would count as here."""
+        if not pod.demand.slices:
+            return len(pod.devices)
+        packing = pack(self.emptied_gpus(), pod.demand.profiles)
+        return sum(map(self.share_of, packing.places)) if packing else 0
 
     def could_hold(self, pod: Pod) -> bool:
         """Says whether the pod's slices would fit once all of our pods had left."""
@@ -112,8 +124,8 @@ class NodeInfo:
             # A bind that failed never rolls back, and the next one uses what it allotted.
             places = tuple(allocation.place for allocation in self.record.allocations_of(pod.key))
             return Packing((-math.inf, 0), places) if self._still_serve(pod, places) else None
-        if pod.key in self._assumed:
-            return Packing((-math.inf, 0), self._assumed[pod.key])
+        if pod.key in self.assumed:
+            return Packing((-math.inf, 0), self.assumed[pod.key])
         reservation = self.reservation_against(pod)
         return self._pack(pod, reservation.gpus if reservation else ())
 
@@ -126,6 +138,10 @@ class NodeInfo:
         if reservation is None or reservation.pod.uid == pod.key or pod.priority > reservation.priority:
             return None
         return reservation
+
+    @cached_property
+    def _slots(self) -> int:
+        return max([1, *(model.slots for model in self.record.status.models)])
 
     def _foreign(self) -> set[Place]:
         return {piece.place for piece in self.record.status.slices if not piece.pod_uid}

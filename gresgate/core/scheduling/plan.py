@@ -99,23 +99,77 @@ class LoanPlan(NamedTuple):
     give_back: Mapping[str, str] = {}  # by the loan's attempt: its node
 
 
+class Eviction(NamedTuple):
+    """Pods to evict from some GPUs of one node. The GPUs are reserved first, and until they have served their end."""
+
+    node: str
+    reservation: Reservation  # names the pod that gets the room or, if a loan is to end, the first victim
+    victims: tuple[Pod, ...]  # none if pods that are ending already make the room
+    why: Verdict  # as the victims are told
+    deadline: float  # for the room to come free
+    ends_a_loan: bool = False
+
+
+class Attempt(NamedTuple):
+    """A search for victims that has found none. The next looks only at these nodes, and at those that changed."""
+
+    inputs: object
+    untried: Sequence[str]
+
+
+class Evictions(NamedTuple):
+    by_pod: Mapping[str, Eviction] = {}  # by the pod that the reservation names, in turn
+    attempts: Mapping[LikePods, Attempt] = {}
+    avoided_until: Mapping[str, float] = {}  # by node: evictions there have freed no room
+    version: int = 0
+
+
+class Move(NamedTuple):
+    """A pod that is evicted to start again elsewhere. Room is kept for its replacement."""
+
+    pod: Pod
+    until: float
+
+
+class Moves(NamedTuple):
+    pending: Mapping[str, Move] = {}  # by pod
+    moved_at: Mapping[str, float] = {}  # by the UID of a controller whose pod was moved lately
+    next_at: float = 0  # of the next look for pods to move
+    version: int = 0  # of the cluster, at the last look
+
+
 @dataclass
 class Plan:
-    """The decisions of one cycle. The first three go on from the last cycle's, and all else is news."""
+    """The decisions of one cycle. The first five go on from the last cycle's, and all else is news."""
 
     reserve: Reservations = field(default_factory=Reservations)
     shared: SharedNodes = field(default_factory=SharedNodes)
     loans: LoanPlan = field(default_factory=LoanPlan)
+    evictions: Evictions = field(default_factory=Evictions)
+    moves: Moves = field(default_factory=Moves)
 
     admit: list[Admission] = field(default_factory=list)
     wait: list[Wait] = field(default_factory=list)  # the one source of the pod's condition
     requeue: list[Pod] = field(default_factory=list)  # admitted, and no longer assumed anywhere
     refusals: dict[Hashable, Refusal | None] = field(default_factory=dict)
+    evict: list[Eviction] = field(default_factory=list)  # their room is reserved, and they have victims that run
     provision: list[NodeRequest] = field(default_factory=list)
 
     pools_decided: list[str] = field(default_factory=list)
     failures: list[tuple[Pod | None, Exception]] = field(default_factory=list)
     again_at: float | None = None  # when to plan again, even if nothing changes
+
+    @property
+    def reservations(self) -> dict[str, Reservation]:
+        """What the ledgers should say, by node. A node has one reservation, so several are joined under the first."""
+        wanted = [(eviction.node, eviction.reservation) for eviction in self.evictions.by_pod.values()]
+        wanted += ((name, progress.reservation) for name, progress in self.reserve.by_node.items())
+        joined: dict[str, Reservation] = {}
+        for name, new in wanted:
+            first = joined.get(name, new)
+            gpus = tuple(sorted({*first.gpus, *new.gpus}))
+            joined[name] = Reservation(first.pod, max(first.priority, new.priority), gpus)
+        return joined
 
     def wake_at(self, time: float) -> None:
         self.again_at = time if self.again_at is None else min(self.again_at, time)

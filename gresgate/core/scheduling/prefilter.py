@@ -15,6 +15,13 @@ from gresgate.core.scheduling.topology import SpreadQuery, Topology
 Domains = dict[str, set[str]]  # the values of each topology key
 
 
+class Cap(NamedTuple):
+    """What a GpuPool allows a namespace, and how much of that is left, in GPUs."""
+
+    gpus: float
+    left: float
+
+
 class Context(NamedTuple):
     """What concerns one pod in the cluster. While it stays equal, a node's verdict changes only with that node."""
 
@@ -24,6 +31,7 @@ class Context(NamedTuple):
     repelled_from: Domains
     crowded: Domains
     refusal: Refusal | None
+    caps: dict[str, Cap]  # by GpuPool, where the pod may go over
 
 
 def context_of(pod: Pod, cluster: Inventory) -> Context:
@@ -38,12 +46,29 @@ def context_of(pod: Pod, cluster: Inventory) -> Context:
         repelled_from=_by_key(_repelled_from(pod, topology)) if may_be_repelled else {},
         crowded=_by_key(pair for each in spread for pair in _crowded(pod, each, topology)) if spread else {},
         refusal=cluster.refusals.get(pod.signature) if cluster.refusals else None,
+        caps=dict(_near_caps(pod, cluster)) if pod.claim and not pod.needs_job else {},
     )
 
 
 def can_preempt(pod: Pod, other: Pod) -> bool:
     """Says whether kube-scheduler could preempt the other pod for this one. The extender vetoes that for ours."""
     return not other.ours and other.priority < pod.priority
+
+
+def _near_caps(pod: Pod, cluster: Inventory) -> Iterator[tuple[str, Cap]]:
+    """Leaves out the caps that are far off, for the context would change with every pod of the namespace."""
+    for name, pool in cluster.gpu_pools.items():
+        if (gpus := pool.cap_for(pod.ref.namespace)) is not None:
+            left = gpus - cluster.shares.of(pod.ref.namespace, name) + _own_share(pod, name, cluster)
+            if left < len(pod.devices):
+                yield name, Cap(gpus, left)
+
+
+def _own_share(pod: Pod, pool: str, cluster: Inventory) -> float:
+    """Returns what the pod holds in the pool already, by an assumption or from a bind that failed."""
+    assumed = cluster.assumed.get(pod.key)
+    nodes = (cluster.nodes.get(name or "") for name in {cluster.allotted_on.get(pod.key), assumed and assumed.node})
+    return sum(node.share_for(pod) for node in nodes if node and node.record.spec.pool == pool)
 
 
 def _volumes_of(pod: Pod, storage: Storage) -> tuple[str, list[Volume]]:

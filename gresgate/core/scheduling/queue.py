@@ -1,8 +1,7 @@
 """The pods that wait for a node, sorted by what they wait for."""
 
-import heapq
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling.search import NoFit
 
 _RANK = attrgetter("rank")
+_NAMESPACES_REMEMBERED = 4096
 
 
 @dataclass(eq=False)
@@ -55,6 +55,9 @@ class Queue:
         self.unschedulable_since: dict[str, float] = {}  # of the assumed pods that kube-scheduler has refused
         self.borrowers: dict[str, Borrower] = {}
         self.loan_news: dict[frozenset[str], Verdict] = {}  # how the loan that was asked for on these nodes fares
+        self.last_served: dict[str, int] = {}  # by namespace: the number of its last turn
+        self.spared_until: dict[str, float] = {}  # by pod: the API server has refused to evict it
+        self._turns_given = 0
         self._like: dict[Hashable, LikePods] = {}
         self._pods: dict[str, Pod] = {}
         self._like_of: dict[str, LikePods] = {}
@@ -87,27 +90,19 @@ class Queue:
     def like(self, pod_uid: str) -> LikePods | None:
         return self._like_of.get(pod_uid)
 
-    def turns(self) -> "Turns":
-        return Turns([(like, like.pods) for like in self._like.values()])
+    def note_served(self, namespace: str) -> None:
+        self._turns_given += 1
+        self.last_served.pop(namespace, None)
+        self.last_served[namespace] = self._turns_given
+        if len(self.last_served) > _NAMESPACES_REMEMBERED:
+            del self.last_served[next(iter(self.last_served))]
 
+    def sets(self, but: Collection[str] = ()) -> list[tuple[LikePods, Sequence[Pod]]]:
+        """Returns each set of like pods, less the pods with these UIDs."""
+        sets = {like: like.pods for like in self._like.values()}
+        for like in filter(None, map(self.like, but)):
+            sets[like] = [pod for pod in like.pods if pod.key not in but]
+        return [(like, pods) for like, pods in sets.items() if pods]
 
-class Turns:
-    """Takes pods by rank from several sets of like pods. A set drops out unless `served` is called in its turn."""
-
-    def __init__(self, sets: Sequence[tuple[LikePods, Sequence[Pod]]]) -> None:
-        self._fronts = [(pods[0].rank, 0, like, pods) for like, pods in sets]
-        heapq.heapify(self._fronts)
-
-    def __iter__(self) -> Iterator[tuple[LikePods, Pod]]:
-        while self._fronts:
-            _, self._position, self._like, self._pods = heapq.heappop(self._fronts)
-            yield self._like, self._pods[self._position]
-
-    def served(self) -> None:
-        """Gives the pod behind the current one a turn too."""
-        if (position := self._position + 1) < len(self._pods):
-            heapq.heappush(self._fronts, (self._pods[position].rank, position, self._like, self._pods))
-
-    def unserved(self) -> Sequence[Pod]:
-        """Returns the current pod and the like pods behind it."""
-        return self._pods[self._position :]
+    def get(self, pod_uid: str) -> Pod | None:
+        return self._pods.get(pod_uid)

@@ -24,8 +24,9 @@ from gresgate.core.scheduling.machines import Machines, is_template, left_to_aut
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.plan import NodeRequest, SharedNodes, Wait
 from gresgate.core.scheduling.policy import Policy
-from gresgate.core.scheduling.queue import LikePods, Turns
+from gresgate.core.scheduling.queue import LikePods
 from gresgate.core.scheduling.search import Search
+from gresgate.core.scheduling.turns import Turns, weighted_share
 
 
 def plan_shared_nodes(
@@ -51,7 +52,8 @@ def plan_shared_nodes(
     with cluster.trial():
         for claim in coming if curable else ():
             sizing.expect(claim)
-        for like, pod in (turns := Turns([(like, pods) for like, pods, _ in curable])):
+        turns = Turns(((like, pods) for like, pods, _ in curable), weighted_share(cluster, policy.weights), {})
+        for like, pod in turns:
             if sizing.serve(like, pod):
                 turns.served()
     requests = [NodeRequest(name, spec) for name, spec in sizing.new.items()]
