@@ -1,11 +1,13 @@
 """How tightly slices are packed.
 
 Seeded requests arrive at eight nodes of eight H100s, hold a slice for a while and leave. One that does not fit on
-arrival is turned away. gresgate's contender is the gate's own inventory, and sees no more than the others do.
+arrival is turned away. gresgate's contender is the gate's own inventory, and sees no more than the others do. One
+more contender runs the gate's whole cycle with half of the pods movable, and admits a request once its moves are done.
 """
 
 import heapq
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import product
@@ -17,13 +19,16 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
+from gresgate.core import names
+from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
 from gresgate.core.objects.demand import Demand, SliceRequest
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod, PodRef
-from gresgate.core.objects.records import Metadata
-from gresgate.core.scheduling.inventory import Inventory
+from gresgate.core.objects.records import Metadata, OwnerReference
+from gresgate.core.scheduling.inventory import Inventory, Placement
+from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.search import Search
+from gresgate.core.scheduling.state import State
 from gresgate.lab.played.models import MODELS
 
 NODES, GPUS_A_NODE, SLOTS = 8, 8, 8
@@ -31,6 +36,9 @@ LOADS = (0.8, 0.9)
 _MODEL = MODELS["h100-80gb"].model
 _ASKED = ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb")
 _MIXES = {"uniform": (1, 1, 1, 1, 1, 1), "small": (30, 25, 20, 10, 10, 5), "large": (5, 10, 10, 20, 25, 30)}
+_MEAN_SECONDS = 3600  # of a request, which matters only beside the pause between moves
+_POLICY = Policy("bench", frozenset(_ASKED), (), reserve_after_seconds=120, unschedulable_seconds=30)
+_DEMANDS = {name: Demand(slices=(SliceRequest(name, ()),)) for name in _ASKED}
 _SIZE = {p.name: p.size for p in _MODEL.profiles}
 _MASKS = {p.name: [(2**p.size - 1) << start for start in p.starts] for p in _MODEL.profiles if p.name in _ASKED}
 
@@ -42,7 +50,7 @@ class Request(NamedTuple):
 
 
 class Contender(Protocol):
-    def take(self, number: int, profile: str) -> bool: ...
+    def take(self, number: int, profile: str, now: float = 0) -> bool: ...
 
     def free(self, number: int) -> None: ...
 
@@ -50,23 +58,100 @@ class Contender(Protocol):
 class Gresgate:
     def __init__(self) -> None:
         self._inventory = Inventory()
-        self._pods = {
-            name: Pod(PodRef("", "", ""), claim="-", demand=Demand(slices=(SliceRequest(name, ()),))) for name in _ASKED
-        }
-        for name in map(str, range(NODES)):
-            gpus = tuple(Gpu(f"{name}/{index}", index, _MODEL.name, GpuState.READY) for index in range(GPUS_A_NODE))
-            status = GpuNodeStatus("boot", surveyed=True, models=(_MODEL,), gpus=gpus)
-            record = GpuNode(Metadata(name), GpuNodeSpec("pool", carve=True, in_slurm=False), status)
-            self._inventory.update_node(name, Node(name, boot_id="boot"), record)
+        _add_nodes(self._inventory)
 
-    def take(self, number: int, profile: str) -> bool:
-        pod = replace(self._pods[profile], ref=PodRef("", "", str(number)))
+    def take(self, number: int, profile: str, now: float = 0) -> bool:
+        pod = _pod(number, profile)
         if placement := Search(pod, self._inventory).best(self._inventory.nodes):
             self._inventory.assume(pod, placement)
         return placement is not None
 
     def free(self, number: int) -> None:
         self._inventory.forget(str(number))
+
+
+class GresgateWithMoves:
+    """Plays the API server, the extender and the pods' controllers around the gate's cycle. They take no time."""
+
+    def __init__(self) -> None:
+        self._state = State(_POLICY)
+        self._cluster = self._state.cluster
+        self._pods: dict[str, Pod] = {}  # by controller
+        self.now = 0.0
+        self.admitted = self.moves = 0
+        _add_nodes(self._cluster)
+
+    def take(self, number: int, profile: str, now: float = 0) -> bool:
+        self.now = now * _MEAN_SECONDS
+        controller = OwnerReference("batch/v1", "Job", "", str(number))
+        pod = replace(_pod(number, profile), controller=controller, movable=number % 2 == 0)
+        self._create(pod)
+        while self._cycle():
+            pass
+        if not self._pods[str(number)].node:
+            self.free(number)
+            return False
+        self.admitted += 1
+        return True
+
+    def free(self, number: int) -> None:
+        self._delete(self._pods.pop(str(number)))
+
+    def _cycle(self) -> bool:
+        """Carries out one plan, and says whether it did anything."""
+        self._state.cycle(self.now)
+        plan = self._state.last
+        for _, error in plan.failures:
+            raise error
+        for admission in plan.admit:
+            assert admission.placement
+            self._bind(admission.pod, admission.placement)
+        for victim in (victim for eviction in plan.evict for victim in eviction.victims):
+            self.moves += 1
+            self._delete(victim)
+            self._create(replace(victim, ref=PodRef("", "", f"moved-{self.moves}"), node=""))
+        wanted = plan.reservations
+        stale = [n for n in {*wanted, *self._cluster.reserved} if self._spec(n).reservation != wanted.get(n)]
+        for name in stale:
+            self._store(name, reservation=wanted.get(name))
+        return bool(plan.evict or stale or plan.again_at == self.now or (plan.admit and any(self._state.queue)))
+
+    def _create(self, pod: Pod) -> None:
+        self._update(replace(pod, created=self.now, gates=(names.GATE,)))
+
+    def _bind(self, pod: Pod, to: Placement) -> None:
+        new = (Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, (), pod.claim, "") for p in to.places)
+        self._store(to.node, allocations=(*self._spec(to.node).allocations, *new))
+        self._update(replace(pod, node=to.node, gates=(), started=self.now))
+
+    def _update(self, pod: Pod) -> None:
+        assert pod.controller
+        self._pods[pod.controller.uid] = pod
+        self._state.update_pod(pod, True, self.now)
+
+    def _delete(self, pod: Pod) -> None:
+        self._state.update_pod(pod, False, self.now)
+        if pod.node:
+            self._store(pod.node, allocations=tuple(a for a in self._spec(pod.node).allocations if a.pod != pod.ref))
+
+    def _spec(self, name: str) -> GpuNodeSpec:
+        return self._cluster.nodes[name].record.spec
+
+    def _store(self, name: str, **changes: Any) -> None:
+        node = self._cluster.nodes[name]
+        self._cluster.update_node(name, node.node, replace(node.record, spec=replace(node.record.spec, **changes)))
+
+
+def _add_nodes(inventory: Inventory) -> None:
+    for name in map(str, range(NODES)):
+        gpus = tuple(Gpu(f"{name}/{index}", index, _MODEL.name, GpuState.READY) for index in range(GPUS_A_NODE))
+        status = GpuNodeStatus("boot", surveyed=True, models=(_MODEL,), gpus=gpus)
+        record = GpuNode(Metadata(name), GpuNodeSpec("pool", carve=True, in_slurm=False), status)
+        inventory.update_node(name, Node(name, boot_id="boot"), record)
+
+
+def _pod(number: int, profile: str) -> Pod:
+    return Pod(PodRef("", "", str(number)), claim="-", demand=_DEMANDS[profile])
 
 
 class Baseline:
@@ -77,7 +162,7 @@ class Baseline:
         self._used = [0] * (NODES * GPUS_A_NODE)
         self._held: dict[int, tuple[int, int]] = {}
 
-    def take(self, number: int, profile: str) -> bool:
+    def take(self, number: int, profile: str, now: float = 0) -> bool:
         places = ((used, mask) for used in dict.fromkeys(self._used) for mask in _MASKS[profile] if not used & mask)
         if (best := min(places, key=lambda place: self._cost(*place), default=None)) is None:
             return False
@@ -102,6 +187,7 @@ CONTENDERS: dict[str, Callable[[], Contender]] = {
         lambda used, mask: (_still_possible(used) - _still_possible(used | mask), -used.bit_count())
     ),
     "gresgate": Gresgate,
+    "half_movable": GresgateWithMoves,
 }
 
 
@@ -121,7 +207,7 @@ def turned_away(contender: Contender, requests: list[Request]) -> float:
     for number, request in enumerate(requests):
         while departures and departures[0][0] <= request.arrives:
             contender.free(heapq.heappop(departures)[1])
-        if placed := contender.take(number, request.profile):
+        if placed := contender.take(number, request.profile, request.arrives):
             heapq.heappush(departures, (request.arrives + request.lasts, number))
         outcomes.append((_SIZE[request.profile], placed))
     counted = outcomes[len(requests) // 10 + 1 :]
@@ -130,28 +216,44 @@ def turned_away(contender: Contender, requests: list[Request]) -> float:
 
 def measure(seeds: Iterable[int], requests: int) -> dict[str, Any]:
     runs: dict[tuple[float, str, str], list[float]] = {}
+    moves: Counter[float] = Counter()
+    admitted: Counter[float] = Counter()
     seeds = list(seeds)
     for load, mix, seed in track(
         list(product(LOADS, _MIXES, seeds)), "Packing", console=Console(stderr=True), transient=True
     ):
         arrivals = list(workload(mix, load, seed, requests))
-        for name, contender in CONTENDERS.items():
-            runs.setdefault((load, mix, name), []).append(turned_away(contender(), arrivals))
+        for name, make in CONTENDERS.items():
+            runs.setdefault((load, mix, name), []).append(turned_away(contender := make(), arrivals))
+            if isinstance(contender, GresgateWithMoves):
+                moves[load] += contender.moves
+                admitted[load] += contender.admitted
     shares = {
         str(load): {mix: {name: mean(runs[load, mix, name]) for name in CONTENDERS} for mix in _MIXES} for load in LOADS
     }
 
-    def ratio(mixes: dict[str, dict[str, float]]) -> float | None:
-        ours, theirs = (sum(mix[name] for mix in mixes.values()) for name in ("gresgate", "first_fit"))
+    def ratio(mixes: dict[str, dict[str, float]], contender: str) -> float | None:
+        ours, theirs = (sum(mix[name] for mix in mixes.values()) for name in (contender, "first_fit"))
         return ours / theirs if theirs else None
 
-    ratios = {load: ratio(mixes) for load, mixes in shares.items()}
-    return {"ratio_to_first_fit": ratios, "turned_away": shares, "seeds": seeds, "requests": requests}
+    return {
+        "ratio_to_first_fit": {load: ratio(mixes, "gresgate") for load, mixes in shares.items()},
+        "half_movable_to_first_fit": {load: ratio(mixes, "half_movable") for load, mixes in shares.items()},
+        "moves_per_admitted_pod": {str(load): moves[load] / admitted[load] for load in LOADS},
+        "turned_away": shares,
+        "seeds": seeds,
+        "requests": requests,
+    }
 
 
 def table(report: dict[str, Any]) -> Table:
-    ratios = ", ".join(
-        f"{ratio:.2f} at load {load}" for load, ratio in report["ratio_to_first_fit"].items() if ratio is not None
+    def spell(key: str, digits: int = 2) -> str:
+        return ", ".join(f"{v:.{digits}f} at load {load}" for load, v in report[key].items() if v is not None)
+
+    caption = (
+        f"gresgate to first fit: {spell('ratio_to_first_fit')}\n"
+        f"With half of the pods movable: {spell('half_movable_to_first_fit')}\n"
+        f"Moves for each pod admitted: {spell('moves_per_admitted_pod', 3)}"
     )
     headings = (name.replace("_", " ") for name in CONTENDERS)
     result = Table(
@@ -159,7 +261,7 @@ def table(report: dict[str, Any]) -> Table:
         "mix",
         *headings,
         title="Share of requested slots turned away",
-        caption=f"gresgate to first fit: {ratios}",
+        caption=caption,
     )
     for load, mixes in report["turned_away"].items():
         for mix, shares in mixes.items():

@@ -39,6 +39,10 @@ async def feeding(
 
         return copy
 
+    def on_switches(*_: object) -> None:
+        inventory.switches = snapshot.switches
+        changed([])
+
     def pass_on(pod: Pod, _old: Pod | None, new: Pod | None) -> None:
         on_pod(pod, new is not None)
 
@@ -48,6 +52,8 @@ async def feeding(
         snapshot.storage_classes.watching(copying_to(inventory.storage.classes)),
         snapshot.volumes.watching(copying_to(inventory.storage.volumes)),
         snapshot.volume_claims.watching(copying_to(inventory.storage.claims)),
+        snapshot.budgets.watching(copying_to(inventory.budgets)),
+        snapshot.switch_config.watching(on_switches),
         snapshot.nodes.watching(on_node),
         snapshot.gpu_nodes.watching(on_node),
         snapshot.other_pods.watching(pass_on),

@@ -8,6 +8,7 @@ from gresgate.cluster.cache import Cache
 from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects import switches
+from gresgate.core.objects.budgets import Budget, BudgetManifest
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.core.objects.pod import Pod
@@ -43,6 +44,7 @@ class Snapshot:
         self.volume_claims = Cache(kube, paths.VOLUME_CLAIMS, StorageManifest, VolumeClaim.of)
         self.volumes = Cache(kube, paths.VOLUMES, StorageManifest, Volume.of)
         self.storage_classes = Cache(kube, paths.STORAGE_CLASSES, StorageManifest, StorageClass.of)
+        self.budgets = Cache(kube, paths.BUDGETS, BudgetManifest, Budget.of)
         self.caches: tuple[Cache[Any], ...] = (
             self.pods,
             self.other_pods,
@@ -54,6 +56,7 @@ class Snapshot:
             self.volume_claims,
             self.volumes,
             self.storage_classes,
+            self.budgets,
         )
         self.pods_on = self.pods.index(lambda pod: pod.node)
         self._jobless = [cache.index(is_jobless) for cache in (self.pods, self.other_pods)]

@@ -10,7 +10,7 @@ from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.scheduling import time_limits
-from gresgate.core.scheduling.time_limits import TimeLimit, job_runs, limit_of_job, limit_of_pool, near, notice_for
+from gresgate.core.scheduling.time_limits import TimeLimit, limit_of_job, limit_of_pool, near, notice_for, runs_for
 from gresgate.core.slurm.jobs import Job
 
 
@@ -75,7 +75,7 @@ class TimeLimits:
         if not (self._slurm and pod.job_in_use and pod.node) or pod.finished:
             return None
         job = self._slurm.jobs.view(pod.job_in_use)
-        return job if job_runs(pod, job, self._slurm.installation) else None
+        return job if isinstance(job, Job) and runs_for(job, pod, self._slurm.installation) else None
 
     def _pool(self, pod: Pod) -> GpuPool | None:
         snapshot = self._cluster.snapshot

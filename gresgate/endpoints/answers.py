@@ -16,10 +16,12 @@ from gresgate.core.report.loans import holdings_of
 from gresgate.core.report.shortage import most_free_gpus, shortage
 from gresgate.core.scheduling.cycle import judge
 from gresgate.core.scheduling.dedicated_pools import wanted_pool
+from gresgate.core.scheduling.evictions import forecast
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
 from gresgate.core.scheduling.search import Search
 from gresgate.core.scheduling.state import why_other_gate
+from gresgate.core.scheduling.turns import place_in_queue
 from gresgate.core.slurm.job_settings import read_settings, within_bounds
 
 
@@ -43,7 +45,7 @@ class Answers:
 
     def _evidence(self, pod: Pod) -> Evidence:
         tenant, pool_claim = self._settings.tenant(pod.ref.namespace), self._snapshot.pool_claims.get(pod.pool)
-        evidence = Evidence(slurm_user=tenant.user if tenant and pod.needs_job else "")
+        evidence = Evidence(slurm_user=(pod.user or tenant.user) if tenant and pod.needs_job else "")
         if pool_claim:
             evidence = replace(evidence, pool_progress=f"{pool_claim.status.phase}: {pool_claim.status.message}")
         if record := self._snapshot.gpu_nodes.get(pod.node):
@@ -70,7 +72,7 @@ class Answers:
 
     def _place_in_queue(self, pod: Pod) -> int:
         rivals = (other for other in self._snapshot.waiting if other.claim and other.gated and not other.needs_job)
-        return 1 + sum(other.rank < pod.rank for other in rivals)
+        return place_in_queue(pod, rivals, self._inventory(), self._settings.policy.weights)
 
     def _forecast(self, pod: Pod, together: int) -> Verdict:
         if held := why_other_gate(pod):
@@ -85,6 +87,8 @@ class Answers:
         if pod.needs_pool:
             return self._forecast_pool(pod, together)
         verdict = judge(pod, Search(pod, self._inventory()).anywhere(), self._settings.policy)
+        if not verdict.admits and (eviction := forecast(pod, self._inventory(), self._snapshot.now())):
+            return eviction
         pools = (pool.key for pool in self._snapshot.pools if pool.provision_for(pod.ref.namespace, pod.demand))
         if pod.needs_slices and not verdict.admits and (pool := next(pools, None)):
             return verdict._replace(message=f"{verdict.message}; GpuPool {pool} may add a node for it")

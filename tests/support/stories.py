@@ -18,7 +18,7 @@ from tests.support.records import allocations_for, carved, manifest, ready_node
 
 SMALL, MEDIUM, WHOLE = {"1g.10gb": 1}, {"3g.40gb": 1}, {"7g.80gb": 1}
 HOST, ZONE = "kubernetes.io/hostname", names.ZONE
-POLICY = Policy("test", frozenset(["1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb"]), ["GKE"], 120, 30)
+POLICY = Policy("test", frozenset(["1g.10gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb"]), ["GKE"], 120, 30)
 
 
 def pod(name, limits, labels={}, namespace="team", annotations={}, ours=True, **spec):  # noqa: B006
@@ -122,8 +122,8 @@ class Story:
             for request in plan.provision:
                 claim = request.stored or NodePoolClaim(Metadata(request.name), request.spec)
                 self.cluster.pool_claims[request.name] = replace(claim, spec=request.spec)
-            for name in {*self.cluster.reserved, *plan.reserve.by_node}:
-                wanted = plan.reserve.by_node[name].reservation if name in plan.reserve.by_node else None
+            for name in {*self.cluster.reserved, *plan.reservations}:
+                wanted = plan.reservations.get(name)
                 if wanted != self.nodes[name][1].spec.reservation:
                     self.change_ledger(name, reservation=wanted)
             if not (plan.admit or plan.provision) and self.cluster.version == version and plan.again_at != self.now:

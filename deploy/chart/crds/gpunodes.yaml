@@ -94,7 +94,7 @@ spec:
                       type: string
               reservation:
                 description: GPUs that are left to drain for a pod that has waited
-                  long.
+                  long, or from which pods are evicted for it.
                 type: object
                 required:
                 - pod

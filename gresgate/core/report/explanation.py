@@ -2,7 +2,8 @@
 
 A tenant may read neither the ledger nor other tenants' pods, and may have no route to the service. So `explain` puts
 its question in a dry-run pod, and the webhook answers in its refusal. The API server has then checked that the asker
-may create pods in that namespace, and the answer names no pod outside it but the holder of a reservation in its way.
+may create pods in that namespace, and the answer names no pod outside it but the holder of a reservation in its way,
+and those that it would evict.
 """
 
 from collections.abc import Sequence
@@ -15,9 +16,10 @@ from gresgate.core.reasons import Reason, Verdict
 
 QUESTION = "explain.gresgate.io/question"
 ANSWER = "gresgate explains: "
+_EVICTED = "EvictionByEvictionAPI"  # the API server writes this condition, so our own reason is in an event
 _ENDS = (
     *(Reason.JOB_ENDED, Reason.JOB_VANISHED, Reason.JOB_LABEL_LOST, Reason.GANG_TIMED_OUT),
-    *(Reason.SLICE_LOST, Reason.LOAN_ENDED),
+    *(Reason.SLICE_LOST, Reason.LOAN_ENDED, Reason.PREEMPTED, Reason.MOVED),
 )
 
 
@@ -65,6 +67,8 @@ def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verd
     if pod.kill_time is not None:
         cause = status.condition("DisruptionTarget", "True")
         why = Verdict(Reason.TERMINATING, "The pod is being deleted")
+        if cause and cause.reason == _EVICTED and (ends := [event for event in events if event[0] in _ENDS]):
+            return _known(*ends[-1])
         return _known(cause.reason, cause.message, why.reason) if cause else why
     if pod.node:
         return _when_bound(pod, manifest, events)

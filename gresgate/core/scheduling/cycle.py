@@ -1,4 +1,4 @@
-"""One scheduling cycle: who is admitted, who waits and why, and what is reserved, borrowed and provisioned."""
+"""One scheduling cycle: who is admitted, waits or is evicted, and what is reserved, borrowed and provisioned."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.dedicated_pools import plan_dedicated_pool
+from gresgate.core.scheduling.evictions import make_room
 from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.core.scheduling.loans import plan_loans
 from gresgate.core.scheduling.machines import Machines
+from gresgate.core.scheduling.moves import keep_room
 from gresgate.core.scheduling.plan import Admission, Plan, Wait
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.queue import Queue
 from gresgate.core.scheduling.reservations import reserve
 from gresgate.core.scheduling.search import NoFit, Search
 from gresgate.core.scheduling.shared_pools import plan_shared_nodes
+from gresgate.core.scheduling.turns import Turns, weighted_share
 from gresgate.core.scheduling.unschedulable import review_unschedulable
 
 # A cycle shares its event loop with the webhook and the extender. So it stops after about 20 ms of work, counted in
@@ -32,9 +35,11 @@ def plan(cluster: Inventory, queue: Queue, policy: Policy, now: float, last: Pla
     with cluster.trial():
         cycle.pass_on_admission_checks()
         review_unschedulable(cycle.plan, cluster, queue, policy, now)
+        cycle.admit_moved_pods()
         blocked = cycle.admit_what_fits()
         cycle.borrow()
         cycle.serve_dedicated_pools()
+        blocked = cycle.make_room_for(blocked)
         cycle.reserve_for(blocked)
         cycle.provision_for(blocked)
     return cycle.plan
@@ -65,33 +70,42 @@ class _Cycle:
         self._now = now
         self._machines = Machines(cluster)
         self._effort_allowed = cluster.effort + _EFFORT
-        self.plan = Plan(last.reserve, last.shared, last.loans)
+        self.plan = Plan(last.reserve, last.shared, last.loans, last.evictions, last.moves)
 
     def pass_on_admission_checks(self) -> None:
         self.plan.wait += (Wait([pod], verdict) for pod, verdict in self._queue.checked.values())
 
+    def admit_moved_pods(self) -> None:
+        """Gives the replacements of moved pods the room that was kept for them, before anybody's turn."""
+        with self._isolating(None):
+            self.plan.moves = keep_room(self.plan.moves, self._cluster, self._queue, self._now)
+            for pod in filter(None, (self._queue.get(move.replacement) for move in self.plan.moves.pending.values())):
+                outcome = Search(pod, self._cluster).anywhere()
+                if isinstance(outcome, Placement) and (verdict := judge(pod, outcome, self._policy)).admits:
+                    self._admit(pod, verdict, outcome)
+
     def admit_what_fits(self) -> list[Wait]:
-        """Returns, by rank, the slice pods that another node could help."""
+        """Returns, in turn, the slice pods that another node could help."""
         blocked: list[Wait] = []
-        for like, pod in (turns := self._queue.turns()):
+        queue, admitted = self._queue, {admission.pod.key for admission in self.plan.admit}
+        promised = self.plan.evictions.by_pod.keys() - admitted  # each has its own room, so it is like no other pod
+        sets = queue.sets(but=admitted | promised) + [each for uid in promised for each in queue.alone(uid)]
+        for like, pod in (turns := Turns(sets, weighted_share(self._cluster, self._policy.weights), queue.last_served)):
             if not self._may_go_on():
                 break
             with self._isolating(pod):
                 outcome = Search(pod, self._cluster).anywhere(like.no_fit)
                 verdict = judge(pod, outcome, self._policy)
-                if isinstance(outcome, NoFit):
+                if isinstance(outcome, Placement) and verdict.admits:
+                    self._admit(pod, verdict, outcome)
+                    turns.served()
+                elif isinstance(outcome, Placement):
+                    self.plan.wait.append(Wait(turns.unserved(), verdict, like))
+                elif pod.key not in promised:
                     is_listed = self._policy.profiles.issuperset(pod.demand.profiles)
                     can_be_helped = pod.needs_slices and is_listed and not pod.needs_job
                     waits = blocked if can_be_helped else self.plan.wait
                     waits.append(Wait(turns.unserved(), verdict, like, outcome))
-                elif verdict.admits:
-                    self._cluster.assume(pod, outcome)
-                    self.plan.admit.append(Admission(pod, verdict, outcome))
-                    has_topology = pod.constraints.concern_other_pods
-                    self._effort_allowed -= _EFFORT_WITH_TOPOLOGY if has_topology else _EFFORT_OF_AN_ADMISSION
-                    turns.served()
-                else:
-                    self.plan.wait.append(Wait(turns.unserved(), verdict, like))
         return blocked
 
     def borrow(self) -> None:
@@ -108,6 +122,15 @@ class _Cycle:
             self.plan.pools_decided.append(name)
             with self._isolating(first):
                 plan_dedicated_pool(self.plan, name, self._cluster, self._queue, self._machines, self._policy)
+
+    def make_room_for(self, blocked: list[Wait]) -> list[Wait]:
+        """Returns the pods that stay blocked."""
+        with self._isolating(None):
+            make_room(self.plan, blocked, self._cluster, self._queue, self._policy, self._now, self._may_go_on)
+        if not (promised := self.plan.evictions.by_pod):
+            return blocked
+        rest = (wait._replace(pods=[pod for pod in wait.pods if pod.key not in promised]) for wait in blocked)
+        return [wait for wait in rest if wait.pods]
 
     def reserve_for(self, blocked: list[Wait]) -> None:
         if self._may_go_on():
@@ -129,6 +152,11 @@ class _Cycle:
                 self.plan.wait.append(wait._replace(verdict=verdict))
             elif is_complete:
                 self.plan.admit += (Admission(pod, verdict) for pod in wait.pods)
+
+    def _admit(self, pod: Pod, verdict: Verdict, placement: Placement) -> None:
+        self._cluster.assume(pod, placement)
+        self.plan.admit.append(Admission(pod, verdict, placement))
+        self._effort_allowed -= _EFFORT_WITH_TOPOLOGY if pod.constraints.concern_other_pods else _EFFORT_OF_AN_ADMISSION
 
     def _may_go_on(self) -> bool:
         if self._cluster.effort < self._effort_allowed:

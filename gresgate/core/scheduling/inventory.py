@@ -17,6 +17,7 @@ from gresgate.core.mig.packing import Cost
 from gresgate.core.objects.budgets import Budget
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.switches import Switches
 from gresgate.core.objects.volumes import Storage
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool
@@ -42,6 +43,7 @@ class Inventory:
         self.gpu_pools: dict[str, GpuPool] = {}
         self.pool_claims: dict[str, NodePoolClaim] = {}
         self.budgets: dict[str, Budget] = {}
+        self.switches = Switches()
         self.refusals: dict[Hashable, Refusal] = {}  # by the signature of the pods
 
         self.layouts = LayoutIndex()

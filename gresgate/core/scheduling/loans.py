@@ -88,7 +88,7 @@ class _Borrowing:
         self.awaited: set[str] = set()  # the GPUs on which a pod will have a place
 
     def serve(self, borrower: Borrower, now: float) -> Verdict:
-        pod = replace(borrower.pod, grant=borrower.grant if borrower.node else _started_soon(borrower.grant, now))
+        pod = replace(borrower.pod, grant=borrower.grant if borrower.node else started_soon(borrower.grant, now))
         like = pod.signature, borrower.grant.seconds, "" if borrower.may_move else borrower.node
         if like not in self._prospects:
             search, among = Search(pod, self._cluster), self._cluster.in_slurm if borrower.may_move else [borrower.node]
@@ -210,7 +210,7 @@ def _switching(loans: Sequence[tuple[NodeInfo, Loan]]) -> Iterator[tuple[str, _C
             yield loan.gpu, _Coming(frozenset([node.name]), layout, Verdict(Reason.LOAN_PENDING, message), loan)
 
 
-def _started_soon(grant: Grant, now: float) -> Grant:
+def started_soon(grant: Grant, now: float) -> Grant:
     return replace(grant, end_time=int(now) + _START_SECONDS + grant.seconds) if grant.seconds else grant
 
 

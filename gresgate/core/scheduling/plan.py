@@ -8,7 +8,7 @@ from gresgate.core.mig.gpu_node import Reservation
 from gresgate.core.objects.node import Taint
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim
-from gresgate.core.reasons import Verdict
+from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.inventory import Placement
 from gresgate.core.scheduling.queue import LikePods
 from gresgate.core.scheduling.refusal import Refusal
@@ -109,6 +109,14 @@ class Eviction(NamedTuple):
     deadline: float  # for the room to come free
     ends_a_loan: bool = False
 
+    @property
+    def verdict(self) -> Verdict:
+        """What the pod that gets the room is told."""
+        victims = ", ".join(str(victim.ref) for victim in self.victims)
+        verb = "moving" if self.why.reason is Reason.MOVED else "preempting"
+        how = f"{verb} {victims}" if victims else "pods that are ending"
+        return Verdict(Reason.MAKING_ROOM, f"Room is being made on node {self.node}, by {how}")
+
 
 class Attempt(NamedTuple):
     """A search for victims that has found none. The next looks only at these nodes, and at those that changed."""
@@ -118,24 +126,25 @@ class Attempt(NamedTuple):
 
 
 class Evictions(NamedTuple):
-    by_pod: Mapping[str, Eviction] = {}  # by the pod that the reservation names, in turn
+    by_pod: Mapping[str, Eviction] = {}  # by the pod that the reservation names
     attempts: Mapping[LikePods, Attempt] = {}
     avoided_until: Mapping[str, float] = {}  # by node: evictions there have freed no room
-    version: int = 0
+    version: int = 0  # of the cluster, after the attempts
 
 
 class Move(NamedTuple):
     """A pod that is evicted to start again elsewhere. Room is kept for its replacement."""
 
     pod: Pod
+    gpus: tuple[str, ...]  # that it is to stay away from
     until: float
+    replacement: str = ""  # the UID of a pod of the same controller that waits
 
 
 class Moves(NamedTuple):
     pending: Mapping[str, Move] = {}  # by pod
     moved_at: Mapping[str, float] = {}  # by the UID of a controller whose pod was moved lately
     next_at: float = 0  # of the next look for pods to move
-    version: int = 0  # of the cluster, at the last look
 
 
 @dataclass
@@ -164,11 +173,12 @@ class Plan:
         """What the ledgers should say, by node. A node has one reservation, so several are joined under the first."""
         wanted = [(eviction.node, eviction.reservation) for eviction in self.evictions.by_pod.values()]
         wanted += ((name, progress.reservation) for name, progress in self.reserve.by_node.items())
+        wanted.sort(key=lambda pair: -pair[1].priority)
         joined: dict[str, Reservation] = {}
         for name, new in wanted:
             first = joined.get(name, new)
             gpus = tuple(sorted({*first.gpus, *new.gpus}))
-            joined[name] = Reservation(first.pod, max(first.priority, new.priority), gpus)
+            joined[name] = Reservation(first.pod, first.priority, gpus)
         return joined
 
     def wake_at(self, time: float) -> None:

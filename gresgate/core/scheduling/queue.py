@@ -104,5 +104,9 @@ class Queue:
             sets[like] = [pod for pod in like.pods if pod.key not in but]
         return [(like, pods) for like, pods in sets.items() if pods]
 
+    def alone(self, pod_uid: str) -> list[tuple[LikePods, Sequence[Pod]]]:
+        """Returns the pod as a set of its own, if it waits."""
+        return [(like, [self._pods[pod_uid]])] if (like := self.like(pod_uid)) else []
+
     def get(self, pod_uid: str) -> Pod | None:
         return self._pods.get(pod_uid)

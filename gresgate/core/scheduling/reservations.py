@@ -5,6 +5,7 @@ lapses when it keeps another pod out and none of its GPUs' occupants leaves. Tho
 left, with twice as much patience as that took, so a large pod still gets its turn among long-lived small ones.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
@@ -67,14 +68,24 @@ def reserve(
     plan.reserve = Reservations(by_node, lapses, frozenset(found_none), cluster.version)
 
 
-def _overdue(plan: Plan, blocked: Iterable[Wait], policy: Policy, now: float) -> list[Pod]:
-    overdue = []
-    for pod in (wait.pods[0] for wait in blocked if wait.verdict.reason is Reason.NO_SLICE_FREE):
-        if now >= pod.created + policy.reserve_after_seconds:
+def _overdue(plan: Plan, blocked: Sequence[Wait], policy: Policy, now: float) -> list[Pod]:
+    """Returns, in turn, the pods that may reserve. One that has a reservation keeps its turn until it starts.
+
+    A pod counts as having waited as long as those of other namespaces that it goes before. Otherwise they would
+    reserve the GPUs, and so take its turn.
+    """
+    overdue: list[Pod] = []
+    holders = {progress.reservation.pod for progress in plan.reserve.by_node.values()}
+    behind: defaultdict[int, set[str]] = defaultdict(set)  # by priority: the namespaces with an overdue pod
+    for pod in (wait.pods[0] for wait in reversed(blocked) if wait.verdict.reason is Reason.NO_SLICE_FREE):
+        namespace, others = pod.ref.namespace, behind[pod.priority]
+        goes_before_others = any(other != namespace for other in others)
+        if goes_before_others or pod.ref in holders or now >= pod.created + policy.reserve_after_seconds:
             overdue.append(pod)
+            others.add(namespace)
         else:
             plan.wake_at(pod.created + policy.reserve_after_seconds)
-    return overdue
+    return sorted(overdue[::-1], key=lambda pod: (-pod.priority, pod.ref not in holders))
 
 
 def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Progress]:

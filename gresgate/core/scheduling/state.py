@@ -38,11 +38,13 @@ class State:
         has_pods = any(queue) or queue.checked or queue.dedicated or queue.unschedulable_since or cluster.refusals
         holds_some = last.reserve.by_node or last.reserve.lapses or last.shared.awaited or cluster.pool_claims
         has_loans = queue.borrowers or cluster.with_loans or last.loans.verdicts or last.loans.idle_since
-        return bool(last.reserve.version) and not (has_pods or holds_some or has_loans)
+        evicts = last.evictions.by_pod or last.moves.pending
+        return bool(last.reserve.version) and not (has_pods or holds_some or has_loans or evicts)
 
     def cycle(self, now: float) -> set[str]:
         """Plans, and takes the plan as done. Returns the pods that have a new verdict; `last` has the rest."""
         self._note_changed_pools()
+        promised = self.last.evictions.by_pod
         self.last = plan(self.cluster, self.queue, self._policy, now, self.last)
         self.queue.checked.clear()
         self.queue.due_pools.difference_update(self.last.pools_decided)
@@ -54,6 +56,7 @@ class State:
         for admission in self.last.admit:
             self._admit(admission, now)
         changed = {admission.pod.key for admission in self.last.admit}
+        changed.update(promised.keys() ^ self.last.evictions.by_pod.keys())
         changed.update(pod_uid for wait in self.last.wait for pod_uid in self._wait(wait))
         self.requeue((pod.key for pod in self.last.requeue), now)
         if fresh_terms:
@@ -63,6 +66,8 @@ class State:
 
     def outcome_for(self, pod_uid: str) -> Admission | Verdict | None:
         like = self.queue.like(pod_uid)
+        if like and (eviction := self.last.evictions.by_pod.get(pod_uid)):
+            return eviction.verdict
         waits = like.verdict if like and pod_uid not in like.newcomers else None
         return waits or self._outcomes.get(pod_uid)
 
@@ -141,6 +146,11 @@ class State:
             self.queue.backing_off.add(pod_uid)
             self.queue.checked[pod_uid] = pod, verdict
 
+    def spare(self, pods: Iterable[Pod], until: float, now: float) -> None:
+        """Takes in that the API server has refused to evict these pods, so that other victims are chosen."""
+        spared = {uid: time for uid, time in self.queue.spared_until.items() if now < time}
+        self.queue.spared_until = spared | {pod.key: until for pod in pods}
+
     def retry(self, pod_uid: str, now: float) -> None:
         if pod_uid in self.queue.backing_off:
             self.queue.backing_off.remove(pod_uid)
@@ -176,6 +186,8 @@ class State:
         self.queue.remove(pod.key)
         self.queue.admitted.add(pod.key)
         self._outcomes[pod.key] = admission
+        if not pod.needs_job:
+            self.queue.note_served(pod.ref.namespace)
         if admission.placement:
             self.cluster.assume(pod, admission.placement)
             self._file(pod, now)

@@ -6,13 +6,13 @@ pool's.
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.timing import MARGIN_SECONDS, grace_in, stop_within
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.core.slurm.jobs import Job, JobView, Phase
+from gresgate.core.slurm.jobs import Job, Phase
 from gresgate.core.slurm.orphans import why_orphaned
 
 WARN_SECONDS = 300  # without Slurm, whose settings have their own
@@ -33,8 +33,8 @@ def spell_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def job_runs(pod: Pod, job: JobView | None, installation: str) -> TypeGuard[Job]:
-    return isinstance(job, Job) and job.phase is Phase.RUNNING and not why_orphaned(pod, job, installation)
+def runs_for(job: Job, pod: Pod, installation: str) -> bool:
+    return job.phase is Phase.RUNNING and not why_orphaned(pod, job, installation)
 
 
 def limit_of_job(pod: Pod, job: Job, gang: Iterable[Pod] = ()) -> TimeLimit | None:

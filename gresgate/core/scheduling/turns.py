@@ -1,7 +1,7 @@
 """The order in which waiting pods are looked at.
 
 Priority comes first. At equal priority the namespace that holds least for its weight goes first, and of equals the one
-whose last turn is longest ago: with one GPU, both hold nothing whenever it is free. In a namespace, the oldest pod goes.
+whose last turn is longest ago: with one GPU, both hold nothing whenever it is free. Within one, the oldest pod goes.
 """
 
 import heapq

@@ -103,8 +103,8 @@ class VictimSearch:
         cost_of: Callable[[Collection[Pod]], Cost],
         now: float,
     ) -> None:
+        self.pod, self.cluster = pod, cluster
         self._profiles = [pod.demand.profiles[i] for i in hardest_first(pod.demand.profiles)]
-        self._cluster = cluster
         self._allowance = allowance
         self._may_evict = may_evict
         self._cost_of = cost_of
@@ -135,14 +135,12 @@ class VictimSearch:
     def _with_its_gang(self, pod: Pod | None) -> Mapping[str, Pod] | None:
         if pod is None or not pod.node or pod.kill_time is not None:
             return None
-        gang = self._cluster.occupants.gangs.get(gang_key(pod), {pod.key: pod})
+        gang = self.cluster.occupants.gangs.get(gang_key(pod), {pod.key: pod})
         running = {key: gang[key] for key in sorted(gang) if gang[key].kill_time is None}
-        is_known = all(self._cluster.allotted_on.get(key) == member.node for key, member in running.items())
+        is_known = all(self.cluster.allotted_on.get(key) == member.node for key, member in running.items())
         return running if is_known and all(map(self._may_evict, running.values())) else None
 
-    def _extensions(
-        self, choice: _Choice, profile: str, holders: _Holders
-    ) -> Iterator[_Choice]:
+    def _extensions(self, choice: _Choice, profile: str, holders: _Holders) -> Iterator[_Choice]:
         for uuid, layout in choice.layouts.items():
             for option in layout.options(profile):
                 mask = Place(uuid, profile, option.start, option.profile.size).mask

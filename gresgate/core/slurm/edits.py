@@ -50,8 +50,8 @@ def _check_bounds(pod: Pod, minutes: int, tenant: Tenant | None) -> None:
 def _check_running(pod: Pod, minutes: int, has: int, start: int, now: float) -> None:
     if minutes > has:
         raise Invalid(
-            f"Slurm job {pod.job} runs with a time limit of {durations.spell(has)}, and only a Slurm admin can lengthen "
-            f"that, with: scontrol update job={pod.job} TimeLimit={durations.spell(minutes).split()[0]}"
+            f"Slurm job {pod.job} runs with a time limit of {durations.spell(has)}, and only a Slurm admin can "
+            f"lengthen that, with: scontrol update job={pod.job} TimeLimit={durations.spell(minutes).split()[0]}"
         )
     if minutes < has and stop_within(start, 60 * minutes, grace := grace_in(60 * minutes, pod.grace)) < now:
         raise Invalid(

@@ -1,9 +1,9 @@
 """Runs the scheduling cycle, and carries out its plan.
 
-Watches: pods, nodes, GpuNodes, GpuPools, NodePoolClaims and volumes, and what the admission checks report.
+Watches: pods, nodes, GpuNodes, GpuPools, NodePoolClaims, volumes, budgets, and what the admission checks report.
 Decides: `core.scheduling.cycle.plan`, which does not await and so sees one state.
-Writes: NodePoolClaims and reservations, and through `PodWriter` all that concerns a pod. The reconcilers of
-    loans read their part of the plan.
+Writes: NodePoolClaims and reservations, and through `PodWriter` and `Evictor` all that concerns a pod. The
+    reconcilers of loans read their part of the plan.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from gresgate.core.scheduling.plan import LoanPlan, NodeRequest, Plan
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.scheduling.state import State
+from gresgate.reconcilers.gate.evictor import Evictor
 from gresgate.reconcilers.gate.pod_writer import PodWriter
 from gresgate.runtime.listeners import Listeners
 from gresgate.runtime.work import Work, run_all
@@ -44,6 +45,7 @@ class Gate:
         self._cycles: Work[None] = Work("gate", self._cycle, workers=1)
         self._reservations: Work[None] = Work("reservations", self._store_reservations, workers=1)
         self._pods = PodWriter(cluster, self._state, policy, lambda: self._cycles.add(None))
+        self._evictor = Evictor(cluster, self._state, lambda: self._cycles.add(None))
 
     @property
     def awaited(self) -> frozenset[str] | None:
@@ -88,7 +90,7 @@ class Gate:
         ):
             self.synced.set()
             self._cycles.add(None)
-            await run_all(self._cycles, self._reservations, self._pods)
+            await run_all(self._cycles, self._reservations, self._pods, self._evictor)
 
     def _on_pod(self, pod: Pod, exists: bool) -> None:
         self._state.update_pod(pod, exists, self._snapshot.now())
@@ -121,8 +123,9 @@ class Gate:
         for pod, error in plan.failures:
             metrics.ERRORS.labels("gate").inc()
             log.error("cannot plan for %s", f"pod {pod.ref}" if pod else "the blocked pods", exc_info=error)
-        if plan.reserve.by_node != before.reserve.by_node or not before.reserve.version:
+        if plan.reservations != before.reservations or not before.reserve.version:
             self._reservations.add(None)
+        self._evictor.notice()
         self.planned.notify()
         if plan.again_at is not None and plan.again_at <= self._snapshot.now():
             self._cycles.add(None)
@@ -148,8 +151,8 @@ class Gate:
     async def _store_reservations(self, _: None) -> None:
         """Stores the reservations, so that the extender on any replica respects them too."""
         await asyncio.sleep(_PACE_SECONDS)
-        for name in sorted({*self._state.last.reserve.by_node, *self.inventory.reserved}):
-            record, reserve = self._snapshot.gpu_nodes.get(name), self._state.last.reserve
-            wanted = reserve.by_node[name].reservation if name in reserve.by_node else None
-            if record and reserve.version and record.spec.reservation != wanted:
+        for name in sorted({*self._state.last.reservations, *self.inventory.reserved}):
+            record, plan = self._snapshot.gpu_nodes.get(name), self._state.last
+            wanted = plan.reservations.get(name)
+            if record and plan.reserve.version and record.spec.reservation != wanted:
                 await self._cluster.ledger.swap(record, reservation=wanted)
