@@ -58,6 +58,12 @@ class User:
         spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
         return self.api.create(self.path("apps/v1", "statefulsets"), {"metadata": {"name": name}, "spec": spec})
 
+    def create_deployment(self, name: str, pod: Json, replicas: int = 1, annotations: Mapping[str, str] = {}) -> Json:
+        labels = {"app": name}
+        template = {"metadata": {"labels": labels, "annotations": annotations}, "spec": pod}
+        spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
+        return self.api.create(self.path("apps/v1", "deployments"), {"metadata": {"name": name}, "spec": spec})
+
     def path(self, api_version: str, plural: str, name: str = "") -> str:
         collection = paths.namespaced(api_version, self.namespace, plural)
         return paths.named(collection, name) if name else collection

@@ -7,16 +7,17 @@ import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import jwt
 import pytest
 
 from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
-from gresgate.lab.api import ApiError, pod_path
-from gresgate.lab.plan import NAMESPACE, REAL_NODE, TENANT_USER, Shape
+from gresgate.lab.api import Api, ApiError, pod_path
+from gresgate.lab.plan import NAMESPACE, REAL_NODE, SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.site import cgroups
 from gresgate.lab.site.guide import as_administrator, example
@@ -162,19 +163,49 @@ def test_doctor_runs_a_real_pod_through_each_path(lab):
     assert sum(f"ran on {REAL_NODE}, as Slurm job" in finding["message"] for finding in trials) == 2
 
 
-def test_a_renewed_token_reaches_the_replicas_with_no_restart(lab, research):
-    ours, replicas = User(lab.api, NAMESPACE), set(own_pods(lab))
+def test_a_token_is_renewed_in_seconds_and_a_bad_one_is_refused(lab, research):
+    replicas, expiry = set(own_pods(lab)), lab.metric("gresgate_token_expiry_timestamp_seconds")
+    secret = paths.named(paths.namespaced("v1", NAMESPACE, "secrets"), "gresgate-slurm")
+    forged = jwt.encode({"sun": SLURM_USER, "exp": 2**31}, "another key" * 4)
+    lab.api.patch(secret, {"stringData": {"token": forged}})
+    wait_for(lambda: lab.metric("gresgate_edit_refused", part="token"), "the refusal", 15)
+    run(research, "meanwhile", SMALL)
+    research.until_ready("meanwhile")
 
-    def tokens():
-        return {word for pod in replicas for word in inside(lab, ours, pod, "cat /etc/gresgate-slurm/token")}
-
-    old = tokens()
     as_administrator(lab.plan, manual("slurm-setup.md", "scontrol token"))
-    for pod in replicas:  # or the kubelet takes a minute
-        lab.api.patch(pod_path(NAMESPACE, pod), {"metadata": {"annotations": {"look": "again"}}})
-    wait_for(lambda: not tokens() & old, "the kubelet to update the files", 100)
+    wait_for(lambda: lab.metric("gresgate_token_expiry_timestamp_seconds") > expiry, "the new token", 15)
     run(research, "afterwards", SMALL)
     research.until_ready("afterwards")
+    assert set(own_pods(lab)) == replicas
+
+
+def test_a_tenant_is_added_by_helm_with_no_restart_and_by_nobody_but_an_admin(lab, research):
+    replicas, newcomer = set(own_pods(lab)), namespace(lab, "newcomer")
+    upgrade = manual("operations.md", "helm upgrade").rstrip()
+    as_administrator(lab.plan, f"{upgrade} --set slurm.tenants.newcomer.user={TENANT_USER}")
+
+    def admitted():
+        with suppress(ApiError):
+            return newcomer.create("pod", {}, containers=[container(SMALL) | {"image": BUSYBOX}])
+
+    assert names.NEEDS_JOB in wait_for(admitted, "the new tenant", 10)["metadata"]["annotations"]
+    newcomer.until_ready("pod")
+
+    config = paths.named(paths.namespaced("v1", NAMESPACE, "configmaps"), "gresgate")
+    usual, spoilt = lab.api.get(config)["data"], {"data": {"gresgate.yaml": "slurm: [}"}}
+    role = {"roleRef": {"kind": "ClusterRole", "name": "edit"}, "subjects": [{"kind": "User", "name": "alice"}]}
+    bindings = paths.namespaced("rbac.authorization.k8s.io/v1", NAMESPACE, "rolebindings")
+    lab.api.create(bindings, {"metadata": {"name": "helper"}, **role})
+    helper = Api(lab.plan.kubeconfig_of("alice"))
+    wait_for(lambda: helper.answers(config), "her role")
+    with pytest.raises(ApiError, match="only a cluster administrator"):
+        helper.patch(config, spoilt)
+    lab.api.patch(config, spoilt)
+    wait_for(lambda: "EditRefused" in User(lab.api, NAMESPACE).events("gresgate"), "the refusal", 10)
+    run(research, "meanwhile", SMALL)
+    research.until_ready("meanwhile")
+    lab.api.patch(config, {"data": usual})
+    as_administrator(lab.plan, f"helm rollback gresgate -n {NAMESPACE}")
     assert set(own_pods(lab)) == replicas
 
 

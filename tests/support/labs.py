@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 from gresgate.core import names
 from gresgate.kube import paths
@@ -13,11 +14,18 @@ from gresgate.lab.site.node import why_no_real_node
 from gresgate.lab.slurm.operator import Operator
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from gresgate.lab.startup import up
-from gresgate.lab.user import User
+from gresgate.lab.user import User, container
 from tests.support.tiers import require
 
 NEVER_READY = {"lab.gresgate.io/never-ready": "true"}
-OWNERS = {"jobs": "batch/v1", "deployments": "apps/v1", "daemonsets": "apps/v1", "statefulsets": "apps/v1"}
+OWNERS = {
+    "poddisruptionbudgets": "policy/v1",
+    "cronjobs": "batch/v1",
+    "jobs": "batch/v1",
+    "deployments": "apps/v1",
+    "daemonsets": "apps/v1",
+    "statefulsets": "apps/v1",
+}
 
 
 @contextmanager
@@ -78,6 +86,29 @@ def gpu_node(lab, name):
 
 def patch_node(lab, name, patch):
     lab.api.patch(paths.named(paths.NODES, name), patch)
+
+
+def priority_class(lab, name, value, **fields):
+    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
+    if not lab.api.find(paths.named(path, name)):
+        lab.api.create(path, {"metadata": {"name": name}, "value": value, **fields})
+        pod = {"metadata": {"name": name}, "spec": {"containers": [container({})], "priorityClassName": name}}
+        trial = partial(lab.api.http.post, paths.namespaced("v1", "mig", "pods"), json=pod, params={"dryRun": "All"})
+        wait_for(lambda: trial().is_success, "the API server to know the PriorityClass")
+    return {"priorityClassName": name}
+
+
+def pods_of(user, app):
+    """The pods of a Deployment that are not being deleted, by name."""
+    pods = user.api.items(user.path("v1", "pods"), labelSelector=f"app={app}")
+    return {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
+
+
+def ready_pods_of(user, app):
+    def is_ready(pod):
+        return any((c["type"], c["status"]) == ("Ready", "True") for c in pod["status"].get("conditions", ()))
+
+    return {name: pod for name, pod in pods_of(user, app).items() if is_ready(pod)}
 
 
 def slices_seen(pod):

@@ -81,11 +81,11 @@ def _overdue(plan: Plan, blocked: Sequence[Wait], policy: Policy, now: float) ->
         namespace, others = pod.ref.namespace, behind[pod.priority]
         goes_before_others = any(other != namespace for other in others)
         if goes_before_others or pod.ref in holders or now >= pod.created + policy.reserve_after_seconds:
-            overdue.append(pod)
+            overdue.insert(0, pod)
             others.add(namespace)
         else:
             plan.wake_at(pod.created + policy.reserve_after_seconds)
-    return sorted(overdue[::-1], key=lambda pod: (-pod.priority, pod.ref not in holders))
+    return sorted(overdue, key=lambda pod: (-pod.priority, pod.ref not in holders))
 
 
 def _stored(last: Reservations, cluster: Inventory, now: float) -> dict[str, Progress]:

@@ -69,8 +69,8 @@ class Operator:
                 holders |= dict.fromkeys(gpus.get(node, ()), job_id)
         return holders
 
-    def scancel(self, job_id: int) -> None:
-        self._call("DELETE", f"job/{job_id}")
+    def scancel(self, job_id: int, user: str = "") -> None:
+        self._call("DELETE", f"job/{job_id}", user=user)
 
     def job(self, job_id: int) -> Json:
         return dict(self._call("GET", f"job/{job_id}")["jobs"][0])
