@@ -28,7 +28,7 @@ class BadRequest(KubeError):
 
 
 class Throttled(KubeError):
-    """The API server has too many requests, and did not look at this one."""
+    """The API server has too many requests, or a disruption budget forbids an eviction."""
 
     def __init__(self, message: str, retry_after: int = 0) -> None:
         super().__init__(message)

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster
 from gresgate.core import names
@@ -12,7 +13,7 @@ from gresgate.core.objects.pod import PodRef
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
-from gresgate.kube.errors import Conflict
+from gresgate.kube.errors import Conflict, Throttled
 from gresgate.lab.api import pods_path
 from gresgate.lab.plan import Shape
 from tests.simulation.api import Api, Client
@@ -111,3 +112,28 @@ async def test_a_pod_that_a_field_selector_stops_selecting_is_deleted_to_its_wat
     async with asyncio.timeout(10):
         assert [(await anext(events)).type for _ in range(2)] == ["MODIFIED", "DELETED"]
     await events.aclose()
+
+
+async def test_an_eviction_needs_the_uid_and_the_budget_and_gives_the_grace_period(cluster):
+    pods, kube, why = cluster.pods, cluster.kube, Verdict(Reason.PREEMPTED, "for another")
+    await pods.ungate(await pods.patch_metadata(gated := await gated_pod(cluster, "eviction"), {"app": "guarded"}))
+    await pods.bind(await pods.read(gated.ref), "nowhere", {})
+    running = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    await kube.patch(paths.pod(gated.ref) + "/status", {"status": running}, Json)
+    budgets = paths.namespaced("policy/v1", "default", "poddisruptionbudgets")
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}}
+    await kube.create(budgets, {"metadata": {"name": "guard"}, "spec": spec}, Json)
+    pod = await pods.read(gated.ref)
+    for dry_run in (True, False):
+        with pytest.raises(Throttled):
+            await pods.request_eviction(pod, why, dry_run)
+    await kube.delete(
+        paths.named(budgets, "guard"), uid=(await kube.find(paths.named(budgets, "guard"), Json))["metadata"]["uid"]
+    )
+    with pytest.raises(Conflict):
+        await pods.request_eviction(replace(pod, ref=replace(pod.ref, uid="another")), why)
+    await pods.request_eviction(pod, why, dry_run=True)
+    assert (await pods.read(pod.ref)).kill_time is None
+    await pods.request_eviction(pod, why)
+    assert (await pods.read(pod.ref)).kill_time is not None
+    assert (await pods.read(pod.ref)).grace == 30

@@ -15,7 +15,7 @@ from tests.support.labs import gresgate, is_untouched, namespace, on, pods_of, p
 
 pytestmark = pytest.mark.long
 
-SHAPE = Shape(mig_nodes=2, slurm="none", slurm_nodes=0, values={"mig": {"reserveAfterSeconds": 2, "moveSeconds": 1}})
+SHAPE = Shape(mig_nodes=2, slurm_nodes=0, values={"mig": {"reserveAfterSeconds": 2, "moveSeconds": 1}})
 SMALL, MEDIUM, LARGE, WHOLE = ({profile: 1} for profile in ("1g.10gb", "3g.40gb", "4g.40gb", "7g.80gb"))
 
 

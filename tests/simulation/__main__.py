@@ -8,15 +8,17 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.simulation import fleet_mutants, sharing_mutants
+from tests.simulation import fleet_mutants, priority_mutants, sharing_mutants
 from tests.simulation.clock import run_in_virtual_time
 from tests.simulation.fleet_storm import FleetStorm
 from tests.simulation.mutants import Outdated, mutated
+from tests.simulation.priority_storm import PriorityStorm
 from tests.simulation.promises import Broken
 from tests.simulation.sharing_storm import SharingStorm
 
-STORMS = {"fleet": FleetStorm, "sharing": SharingStorm}
-MUTANTS = {"fleet": fleet_mutants.MUTANTS, "sharing": sharing_mutants.MUTANTS}  # by the storm that catches them
+STORMS = {"fleet": FleetStorm, "sharing": SharingStorm, "priority": PriorityStorm}
+# By the storm that catches them.
+MUTANTS = {"fleet": fleet_mutants.MUTANTS, "sharing": sharing_mutants.MUTANTS, "priority": priority_mutants.MUTANTS}
 
 
 def play(kind, seed, favoured=()):

@@ -11,7 +11,7 @@ import msgspec
 
 from gresgate.cluster.events import timestamp
 from gresgate.kube.client import Event, Kube, Patch
-from gresgate.kube.errors import Conflict, Expired, KubeError, NotFound
+from gresgate.kube.errors import Conflict, Expired, KubeError, NotFound, Throttled
 from tests.simulation.clock import now
 from tests.simulation.network import Link, Weather
 
@@ -99,6 +99,8 @@ class Api:
             return self._delete(plural, old, body or {}, actor)
         if part == "binding":
             return self._bind(old, body, actor)
+        if part == "eviction":
+            return self._evict(old, body["deleteOptions"])
         if method == "PATCH":
             body = _patched(old, body, how)
         self._check(old, body["metadata"])
@@ -126,6 +128,23 @@ class Api:
             "status": {"conditions": [{"type": "PodScheduled", "status": "True"}]},
         }
         return self._store("pods", pod, _merged(pod, patch, True), actor)
+
+    def _evict(self, pod, options):
+        """The deletion's actor is `eviction`. A pod that is not running yet, or ends already, costs no budget."""
+        self._check(pod, options["preconditions"])
+        is_counted = pod.get("status", {}).get("phase") == "Running" and "deletionTimestamp" not in pod["metadata"]
+        labels, namespace = pod["metadata"].get("labels", {}).items(), pod["metadata"]["namespace"]
+        for budget in self.all("poddisruptionbudgets") if is_counted else ():
+            if (
+                budget["metadata"]["namespace"] == namespace
+                and budget["spec"]["selector"]["matchLabels"].items() <= labels
+            ):
+                if not (allowed := budget.get("status", {}).get("disruptionsAllowed", 0)):
+                    raise Throttled("Cannot evict pod as it would violate the pod's disruption budget.")
+                if not options.get("dryRun"):
+                    spent = budget | {"status": {"disruptionsAllowed": allowed - 1}}
+                    self._store("poddisruptionbudgets", budget, spent, "eviction")
+        return pod if options.get("dryRun") else self._delete("pods", pod, {}, "eviction")
 
     def _delete(self, plural, old, options, actor):
         self._check(old, options.get("preconditions", {}))

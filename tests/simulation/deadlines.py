@@ -122,7 +122,7 @@ class Deadlines:
             self._judge(api.all("pods"))
         for name, since in self._orphaned_since.items():
             hold(2, now() - since <= ORPHAN_SECONDS, f"orphan {name} does not go in time")
-        for_gangs = len(self._short_gangs) * self._world.settings.slurm.bind_seconds
+        for_gangs = sum(self._world.settings.slurm.bind_seconds for _ in self._short_gangs)
         for (name, seconds, needs_job), since in self._fitting_since.items():
             hold(5, now() - since <= seconds + needs_job * for_gangs, f"pod {name} fits, and does not start in time")
 

@@ -31,7 +31,7 @@ def mutated(mutant):
 
 
 def _function_of(member):
-    return member.fget if isinstance(member, property) else member
+    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
 @contextmanager

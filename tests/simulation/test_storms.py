@@ -22,8 +22,10 @@ def simulate(storm, *arguments):
     [
         ("fleet", 15),
         ("sharing", 15),
+        ("priority", 4),
         pytest.param("fleet", 200, marks=pytest.mark.long),
         pytest.param("sharing", 150, marks=pytest.mark.long),
+        pytest.param("priority", 30, marks=pytest.mark.long),
     ],
 )
 def test_every_promise_is_kept_and_a_seed_always_plays_the_same(storm, seeds):

@@ -50,11 +50,11 @@ MIG = {"profiles": PROFILES, "reserveAfterSeconds": 20, "unschedulableSeconds": 
 
 
 class World:
-    def __init__(self, seed, folder, slurm_nodes=(), idle_seconds=70, promises=Promises):
+    def __init__(self, seed, folder, slurm_nodes=(), idle_seconds=70, promises=Promises, mig={}):  # noqa: B006
         self.rng, self.folder, self.api = random.Random(seed), folder, Api()
         self.weather = Weather(self.rng)
         pools = POOLS | {"idleSeconds": idle_seconds}
-        self.settings = Settings(installation="sim", mig=MIG, slurm=SLURM if slurm_nodes else None, pools=pools)
+        self.settings = Settings(installation="sim", mig=MIG | mig, slurm=SLURM if slurm_nodes else None, pools=pools)
         self.slurm, self.cloud = SimCluster(slurm_nodes, now), GkeState(self)
         self.slurm_client = SlurmClient
         self.cloud.behave(seconds=6)

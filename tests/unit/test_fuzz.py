@@ -22,7 +22,7 @@ from gresgate.slurm import hosts
 from gresgate.slurm.api import SlurmError
 from gresgate.web import MAX_DEPTH, is_too_deep
 from gresgate.webhook.mutation import json_patch
-from gresgate.webhook.routes import _admit, _answer, _keep_off_slurm, _Request
+from gresgate.webhook.routes import _admit, _answer_new_pod, _keep_off_slurm, _Request
 from tests.support.records import manifest
 
 PIECES = [
@@ -111,7 +111,7 @@ def test_a_pod_with_any_part_replaced_is_admitted_or_refused_with_a_message(path
         lambda pod: _admit(asked, pod, SETTINGS, (), explain=None),
         lambda pod: _keep_off_slurm(asked, pod, SETTINGS, node_named=lambda _: None),
     ):
-        answer = _answer(asked, decide)
+        answer = _answer_new_pod(asked, decide)
         assert answer["allowed"] or answer["status"]["message"]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import Place
+from gresgate.core.mig.gpu_node import Place, Reservation
 from gresgate.core.objects.budgets import Budget
 from gresgate.core.objects.constraints import PodSelector
 from gresgate.core.objects.records import OwnerReference
@@ -335,6 +335,15 @@ def test_no_pod_is_moved_without_a_place_a_mark_and_a_budget():
         hindrance(site := scattered())
         site.create(pod("whole", WHOLE))
         assert site.victims() == set()
+
+
+def test_no_pod_is_moved_onto_a_gpu_that_drains_for_another():
+    site = scattered()
+    site.change("movable", priority=500)
+    site.change_ledger("b", reservation=Reservation(pod("large", WHOLE).ref, 10, ("b/0",)))
+    assert forecast(pod("whole", WHOLE), site.cluster, site.now) is None
+    site.change_ledger("b", reservation=None)
+    assert forecast(pod("whole", WHOLE), site.cluster, site.now).message.endswith("by moving team/movable")
 
 
 def test_moves_pause_and_a_replacement_stays_put():

@@ -132,12 +132,12 @@ class PodSpec(Record, frozen=True):
     affinity: _Affinity = _Affinity()
     tolerations: tuple[Toleration, ...] = ()
     priority: int = 0
-    priority_class_name: str = ""
-    preemption_policy: str = ""
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int = 30
     topology_spread_constraints: tuple[_Spread, ...] = ()
     volumes: tuple[_Volume, ...] = ()
+    priority_class_name: str = ""
+    preemption_policy: str = ""
 
     @property
     def lasting(self) -> tuple[Container, ...]:
@@ -197,10 +197,10 @@ class _ContainerStatus(Record, frozen=True):
 
 class PodStatus(Record, frozen=True):
     phase: str = "Pending"
-    start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     init_container_statuses: tuple[_ContainerStatus, ...] = ()
+    start_time: datetime | None = None
 
     @property
     def exit_code(self) -> int:

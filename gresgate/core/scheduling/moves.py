@@ -124,7 +124,8 @@ def _places_for(pods: Iterable[Pod], name: str, gpus: Sequence[str], cluster: In
             cluster.suppose(replace(node.record, spec=spec))
         for pod in pods:
             stand_in = _stand_in(pod, now)
-            placement = Search(stand_in, cluster).best(cluster.in_slurm if pod.needs_job else cluster.nodes)
+            meek = replace(stand_in, priority=-sys.maxsize)  # or its priority would open GPUs that drain for another
+            placement = Search(meek, cluster).best(cluster.in_slurm if pod.needs_job else cluster.nodes)
             if placement is None:
                 break
             cluster.assume(stand_in, placement)
