@@ -7,7 +7,6 @@ import pytest
 from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.lab.api import Api, ApiError, pod_path
-from gresgate.lab.errors import LabError
 from gresgate.lab.plan import PEOPLE_NAMESPACE, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container
@@ -98,8 +97,8 @@ def test_two_people_are_limited_and_billed_apart(lab, alice, bob):
 def test_a_person_cancels_their_own_pod_and_not_anothers(alice, slurm):
     alice.create("pod", GPU)
     alice.until_ready("pod")
-    with pytest.raises(LabError, match=r"(?i)denied"):
-        slurm.scancel(alice.job_of("pod"), "bob")
+    slurm.scancel(alice.job_of("pod"), "bob")
+    assert slurm.state(alice.job_of("pod")) == "RUNNING"
     slurm.scancel(alice.job_of("pod"), "alice")
     alice.until_gone("pod")
 

@@ -2,10 +2,12 @@
 
 import pytest
 
+from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.lab.plan import SHARED_USER, Shape
 from gresgate.lab.processes import wait_for
-from tests.support.labs import gpu_node, gresgate, let_slurm_be_polled
+from gresgate.lab.user import container
+from tests.support.labs import gpu_node, gresgate, let_slurm_be_polled, ready_pods_of
 from tests.support.shared_nodes import (
     GPU,
     HALF,
@@ -198,3 +200,17 @@ def test_gpus_that_need_a_reset_are_never_switched_and_still_serve_whole(lab, sh
     shared.until_waiting("slice", Reason.NO_SLURM_NODE, "needs a reset")
     run(shared, {"whole": {"gpu": 3}})
     assert (loans(slurm), carved(lab)) == ([], [])
+
+
+def test_a_movable_pod_joins_another_loan_so_that_its_own_can_end(lab, shared, slurm):
+    for name in ("fixed", "filler"):
+        shared.create(name, HALF)
+        shared.until_ready(name)
+    kept = until_loan(slurm)
+    shared.create_deployment("web", {"containers": [container(SMALL)]}, annotations={names.MOVABLE: "true"})
+    (first,) = wait_for(lambda: ready_pods_of(shared, "web"), "the movable pod")
+    assert len(loans(slurm)) == 2
+    shared.delete("filler")
+    wait_for(lambda: set(ready_pods_of(shared, "web")) - {first}, "its replacement")
+    wait_for(lambda: loans(slurm) == [kept], "the second loan to end")
+    assert "can go back to Slurm" in shared.events(first)["Moved"]

@@ -88,7 +88,7 @@ def test_an_edit_of_the_limit_applies_or_is_refused(hpc, slurm):
     hpc.until("runs", "record it", lambda: hpc.pod("runs")["metadata"]["annotations"][names.JOB_MINUTES] == "30")
     for name, notes, why in (
         ("runs", {LIMIT: "45"}, "only a Slurm admin can lengthen"),
-        ("waits", {LIMIT: "3:00:00"}, "maxTimeLimit"),
+        ("waits", {LIMIT: "3:00:00"}, "above this namespace's 120 minutes"),
         ("waits", {LIMIT: "soon"}, "timelimit"),
         ("waits", {names.SETTINGS_PREFIX + "partition": "high"}, "whose partition cannot change"),
     ):

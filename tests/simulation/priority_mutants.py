@@ -44,5 +44,6 @@ MUTANTS = {
         "small_pod large_pod urgent_pod movable",
         "serves no start",
         also=((f"{_SCHEDULING}.evictions:_Step.conclude", " and _is_stored(eviction, cluster)", ""),),
+        is_rare=True,
     ),
 }
