@@ -39,6 +39,7 @@ from gresgate.webhook.routes import webhook_routes
 from gresgate.webhook.unknown_tenants import unknown_tenant_routes
 
 _DRAIN_SECONDS = 5
+_NEW_OBJECTS = 10_000  # between collections. At Python's 700, most objects of a request in flight are walked twice.
 
 
 async def serve(settings: Settings, identity: str, origin: Origin | None = None) -> None:
@@ -78,6 +79,7 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
         # Debug routes take bearer tokens, so they are served over TLS alone.
         over_tls = [admission, unknown_tenant_routes(), debug_routes(kube, snapshot, journal), health]
         gc.freeze()  # the modules live for good, and walking them would make each full collection a stall
+        gc.set_threshold(_NEW_OBJECTS)
         await run_all(
             Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
             Listener(settings.extender.host, settings.extender.port, [extender]),

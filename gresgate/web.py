@@ -1,10 +1,11 @@
 """Request bodies and replies, for the routes that the API server and the scheduler call."""
 
 import re
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
-from fastapi import HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
 # The API server takes objects of up to 3 MiB, and a review or a list of node names adds little to that.
@@ -16,6 +17,12 @@ _AS_PARENTHESES = bytes.maketrans(b"[]{}", b"()()")
 _ALL_ELSE = bytes(set(range(256)) - set(b'[]{}"'))
 
 _T = TypeVar("_T")
+_Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def posted_to(routes: APIRouter, path: str) -> Callable[[_Endpoint], None]:
+    """Adds a route that reads its own body. `routes.post` would spend a fifth of each call on finding arguments."""
+    return lambda endpoint: routes.add_route(path, endpoint, methods=["POST"])
 
 
 async def read_body(request: Request, kind: type[_T]) -> _T:

@@ -25,7 +25,7 @@ from gresgate.kube.client import Json, Kube, Patch
 from gresgate.reconcilers.gate.resource_claims import create_resource_claim
 from gresgate.runtime.work import Work, run_all
 from gresgate.service import Listener
-from gresgate.web import reply
+from gresgate.web import posted_to, reply
 
 _DEMAND = Demand(slices=(SliceRequest("1g.10gb", ("main",)),))
 
@@ -39,7 +39,7 @@ class Limit:
         self._work = Work("release", self._release, workers=32)
         self.routes = APIRouter()
         for path, handler in {"/mutate": self._mutate, "/filter": self._filter, "/bind": self._bind}.items():
-            self.routes.post(path)(handler)
+            posted_to(self.routes, path)(handler)
         self.routes.get("/readyz")(lambda: Response(status_code=200 if self._pods.synced.is_set() else 503))
 
     async def run(self) -> None:

@@ -14,7 +14,7 @@ from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import KubeError
-from gresgate.web import read_body, reply
+from gresgate.web import posted_to, read_body, reply
 
 _NOT_SYNCED = {"Error": f"{REFUSAL_PREFIX}its caches have not synced yet"}
 
@@ -40,19 +40,19 @@ def extender_routes(chooser: Chooser, binder: Binder) -> APIRouter:
     routes = APIRouter()
     filter_seconds, bind_seconds = map(metrics.REQUEST_SECONDS.labels, ("filter", "bind"))
 
-    @routes.post("/filter")
+    @posted_to(routes, "/filter")
     async def filter_nodes(request: Request) -> Response:
         with filter_seconds.time():
             asked = await read_body(request, FilterArguments)
             return reply(_filter(chooser, asked) if chooser.ready else _NOT_SYNCED)
 
-    @routes.post("/bind")
+    @posted_to(routes, "/bind")
     async def bind(request: Request) -> Response:
         with bind_seconds.time():
             asked = await read_body(request, BindArguments)
             return reply(await _bind(binder, asked) if chooser.ready else _NOT_SYNCED)
 
-    @routes.post("/preempt")
+    @posted_to(routes, "/preempt")
     async def preempt(request: Request) -> Response:
         asked = await read_body(request, PreemptArguments)
         return reply({"NodeNameToMetaVictims": _useful_victims(chooser, asked) if chooser.ready else {}})

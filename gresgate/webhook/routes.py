@@ -21,7 +21,7 @@ from gresgate.core.report.explanation import ANSWER, QUESTION, Answer, Question
 from gresgate.core.slurm.edits import check_edit
 from gresgate.core.slurm.jobless import is_slurms, of_another_scheduler, why_no_job
 from gresgate.core.slurm.people import People, people_in
-from gresgate.web import read_body, reply
+from gresgate.web import posted_to, read_body, reply
 from gresgate.webhook.mutation import Changed, Json, json_patch, kept_off_slurm, mutated
 from gresgate.webhook.needs import needs_of
 from gresgate.webhook.people import checked_pod_edit, recorded_on_pod, recorded_on_workload
@@ -58,14 +58,14 @@ def webhook_routes(
 ) -> APIRouter:
     routes, observing = APIRouter(), settings.observe_only
 
-    @routes.post("/mutate")
+    @posted_to(routes, "/mutate")
     async def mutate(request: Request) -> Response:
         with metrics.REQUEST_SECONDS.labels("mutate").time():
             asked = (await read_body(request, AdmissionReview)).request
             answer = _answer_new_pod(asked, lambda pod: _admit(asked, pod, settings, pools(), explain))
             return _review(asked, _observed(asked, answer, "hold this pod at its gate") if observing else answer)
 
-    @routes.post("/mutate/keep-off-slurm")
+    @posted_to(routes, "/mutate/keep-off-slurm")
     async def keep_off_slurm(request: Request) -> Response:
         """Keeps a GPU pod that has no job off Slurm's nodes. The API server sends these from every namespace."""
         asked = (await read_body(request, AdmissionReview)).request
@@ -78,16 +78,16 @@ def webhook_routes(
         answer = _answer(asked, what, lambda: decide(asked.object or {}, asked.old_object or {}, sender, people))
         return _review(asked, _observed(asked, answer, f"record who made this {what}", what) if observing else answer)
 
-    @routes.post("/mutate/workloads")
+    @posted_to(routes, "/mutate/workloads")
     async def workloads(request: Request) -> Response:
         """Records who made a workload. Outside the tenants with `users`, only those that bear a record get here."""
         return await review_by_sender(request, "workload", recorded_on_workload)
 
-    @routes.post("/mutate/pod-edits")
+    @posted_to(routes, "/mutate/pod-edits")
     async def pod_edits(request: Request) -> Response:
         return await review_by_sender(request, "pod", checked_pod_edit)
 
-    @routes.post("/mutate/job-settings")
+    @posted_to(routes, "/mutate/job-settings")
     async def job_settings(request: Request) -> Response:
         """Refuses an edit of a pod's Slurm settings that its job cannot follow."""
         asked = (await read_body(request, AdmissionReview)).request

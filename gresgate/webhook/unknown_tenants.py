@@ -7,7 +7,7 @@ both change at once, whereas the API server takes up to a second to load a chang
 from fastapi import APIRouter, Request, Response
 
 from gresgate.core.objects.records import Record
-from gresgate.web import read_body, reply
+from gresgate.web import posted_to, read_body, reply
 
 _TRY_AGAIN = "this namespace is a Slurm tenant, but gresgate has given the pod no job; try again in a few seconds"
 
@@ -23,7 +23,7 @@ class AdmissionReview(Record, frozen=True):
 def unknown_tenant_routes() -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/mutate/unknown-tenant")
+    @posted_to(routes, "/mutate/unknown-tenant")
     async def refuse(request: Request) -> Response:
         asked = (await read_body(request, AdmissionReview)).request
         response = {"uid": asked.uid, "allowed": False, "status": {"code": 400, "message": _TRY_AGAIN}}

@@ -19,8 +19,13 @@ class Timing(Record, frozen=True):
     stops_by: int = 0  # set once it has been warned
 
 
+_KEYS, _NONE = (names.JOB_MINUTES, names.WARN_SECONDS, names.STOPS_BY), Timing()
+
+
 def timing_of(annotations: Mapping[str, str]) -> Timing:
     """Reads the annotations. One that cannot be read counts as missing."""
+    if annotations.keys().isdisjoint(_KEYS):
+        return _NONE
     minutes, warn_seconds, stops_by = annotations.get(names.JOB_MINUTES, ""), None, 0
     with suppress(Invalid):
         warn_seconds = warning_asked_in(annotations)

@@ -1,14 +1,13 @@
 """Finds nodes by the layouts of their GPUs. Layouts are few, so a search costs the same at any cluster size."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Container, Iterator, Set
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from gresgate.core.mig.geometry import Layout
-from gresgate.core.mig.packing import cost_on
+from gresgate.core.mig.packing import Cost, cost_on
 
-_Ranking = list[list[list[str]]]  # cheapest first: for each cost, the nodes of each layout that has it
+_Ranking = list[tuple[Cost, list[list[str]]]]  # cheapest first: for each cost, the nodes of each layout that has it
 
 
 class LayoutIndex:
@@ -22,13 +21,15 @@ class LayoutIndex:
             del names[bisect_left(names, name)]
         for layout in after - before:
             if layout not in self._nodes_with:
-                self._nodes_with[layout], self._rankings = [], {}
+                self._nodes_with[layout] = []
+                for profile, ranking in self._rankings.items():
+                    self._rank(layout, profile, ranking)
             insort(self._nodes_with[layout], name)
 
     def tightest_first(self, profile: str, among: Container[str]) -> Iterator[str]:
         """Yields the nodes that have a place for the profile, in the order of their best GPU."""
         seen: set[str] = set()
-        for equals in filter(any, self._ranking(profile)):
+        for equals in filter(any, map(itemgetter(1), self._ranking(profile))):
             for names in sorted(equals):
                 for name in filter(among.__contains__, names):
                     if name not in seen:
@@ -43,11 +44,17 @@ class LayoutIndex:
     def _ranking(self, profile: str) -> _Ranking:
         if profile in self._rankings:
             return self._rankings[profile]
-        by_cost = defaultdict(list)
-        for layout, names in self._nodes_with.items():
-            if options := layout.options(profile):
-                by_cost[cost_on(layout, options[0])].append(names)
-        ranking = [by_cost[cost] for cost in sorted(by_cost)]
+        ranking: _Ranking = []
+        for layout in self._nodes_with:
+            self._rank(layout, profile, ranking)
         if ranking:  # users can make up any number of profiles that no GPU offers
             self._rankings[profile] = ranking
         return ranking
+
+    def _rank(self, layout: Layout, profile: str, ranking: _Ranking) -> None:
+        if options := layout.options(profile):
+            cost = cost_on(layout, options[0])
+            position = bisect_left(ranking, cost, key=itemgetter(0))
+            if position == len(ranking) or ranking[position][0] != cost:
+                ranking.insert(position, (cost, []))
+            ranking[position][1].append(self._nodes_with[layout])
