@@ -7,15 +7,16 @@ import pytest
 from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.lab.api import Api, ApiError, pod_path
-from gresgate.lab.plan import PEOPLE_NAMESPACE, Shape
+from gresgate.lab.plan import PEOPLE_NAMESPACE, PEOPLE_QOS, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container
-from tests.support.labs import gresgate, is_untouched, pods_of, ready_pods_of
+from tests.support.labs import gresgate, is_untouched, pods_of, priority_class, ready_pods_of
 
 pytestmark = pytest.mark.long
 
 HUB = f"system:serviceaccount:{PEOPLE_NAMESPACE}:hub"
-TENANT = {"delegates": [HUB], "contact": "the help desk"}
+TENANT = {"delegates": [HUB], "contact": "the help desk", "qos": [PEOPLE_QOS, "normal"]}
+TENANT["priorityClasses"] = {"spare": {"qos": "normal"}}
 SHAPE = Shape(
     mig_nodes=0,
     slurm_mig_nodes=1,
@@ -166,3 +167,11 @@ def test_a_hub_names_its_user_but_never_root(lab, admin, slurm):
     for name in ("root", "daemon", "carol"):
         with pytest.raises(ApiError, match=f"may not name '{name}'"):
             hub.create("other", SLICE, annotations={names.USER: name})
+
+
+def test_a_priority_class_stands_for_a_qos(lab, alice, slurm):
+    alice.create("usual", GPU)
+    alice.create("spare", GPU, **priority_class(lab, "spare", -10))
+    for name, qos in (("usual", PEOPLE_QOS), ("spare", "normal")):
+        alice.until_ready(name)
+        assert slurm.job(alice.job_of(name))["qos"] == qos

@@ -134,3 +134,18 @@ def test_a_pool_limits_how_long_a_slice_is_held(mig, set_pool):
     mig.until_gone("notebook")
     assert "has 3 s to stop" in mig.events("notebook")["TimeLimitReached"]
     assert "under GpuPool mig" in mig.events("notebook")["TimeLimitNear"]
+
+
+def test_a_stateful_set_keeps_two_of_three_replicas_ready_under_a_pools_limit(lab, mig, set_pool):
+    mig.create_set("db", {"containers": [container(SMALL)], "terminationGracePeriodSeconds": 1})
+    lab.api.patch(mig.path("apps/v1", "statefulsets", "db"), {"spec": {"replicas": 3}})
+    first = {mig.until_ready(f"db-{number}")["metadata"]["uid"] for number in range(3)}
+    set_pool(timeLimitSeconds=40)
+
+    def all_are_replaced():
+        ready = {pod["metadata"]["uid"] for pod in ready_pods_of(mig, "db", "set").values()}
+        assert len(ready) >= 2
+        return len(ready - first) == 3
+
+    wait_for(all_are_replaced, "each replica to be replaced", 60)
+    assert all("Replaced" in mig.events(f"db-{number}") for number in range(3))

@@ -98,17 +98,17 @@ def priority_class(lab, name, value, **fields):
     return {"priorityClassName": name}
 
 
-def pods_of(user, app):
-    """The pods of a Deployment that are not being deleted, by name."""
-    pods = user.api.items(user.path("v1", "pods"), labelSelector=f"app={app}")
+def pods_of(user, app, label="app"):
+    """The pods of a workload that are not being deleted, by name."""
+    pods = user.api.items(user.path("v1", "pods"), labelSelector=f"{label}={app}")
     return {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
 
 
-def ready_pods_of(user, app):
+def ready_pods_of(user, app, label="app"):
     def is_ready(pod):
         return any((c["type"], c["status"]) == ("Ready", "True") for c in pod["status"].get("conditions", ()))
 
-    return {name: pod for name, pod in pods_of(user, app).items() if is_ready(pod)}
+    return {name: pod for name, pod in pods_of(user, app, label).items() if is_ready(pod)}
 
 
 def slices_seen(pod):

@@ -53,7 +53,9 @@ class Turns:
 
     def unserved(self) -> Sequence[Pod]:
         """Returns the current pod and the like pods behind it."""
-        return self._pods[self._position :]
+        return (
+            self._pods[self._position :] if self._position else self._pods
+        )  # a long queue is not copied in each cycle
 
     def _standing(self, namespace: str) -> tuple[int, float, int, object, str]:
         rank = self._fronts[namespace][0][0]
