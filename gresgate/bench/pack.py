@@ -7,7 +7,6 @@ more contender runs the gate's whole cycle with half of the pods movable, and ad
 
 import heapq
 import random
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import product
@@ -33,9 +32,11 @@ from gresgate.lab.played.models import MODELS
 
 NODES, GPUS_A_NODE, SLOTS = 8, 8, 8
 LOADS = (0.8, 0.9)
+LOAD_WITH_MOVES = 0.9  # one only, for that contender takes longer than all the others together
 _MODEL = MODELS["h100-80gb"].model
 _ASKED = ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb")
 _MIXES = {"uniform": (1, 1, 1, 1, 1, 1), "small": (30, 25, 20, 10, 10, 5), "large": (5, 10, 10, 20, 25, 30)}
+_WITH_MOVES = "half_movable"
 _MEAN_SECONDS = 3600  # of a request, which matters only beside the pause between moves
 _POLICY = Policy("bench", frozenset(_ASKED), (), reserve_after_seconds=120, unschedulable_seconds=30)
 _DEMANDS = {name: Demand(slices=(SliceRequest(name, ()),)) for name in _ASKED}
@@ -85,9 +86,12 @@ class GresgateWithMoves:
         self.now = now * _MEAN_SECONDS
         controller = OwnerReference("batch/v1", "Job", "", str(number))
         pod = replace(_pod(number, profile), controller=controller, movable=number % 2 == 0)
-        self._create(pod)
-        while self._cycle():
-            pass
+        if placement := Search(pod, self._cluster).best(self._cluster.nodes):  # as a cycle would, at half the cost
+            self._bind(replace(pod, created=self.now), placement)
+        else:
+            self._create(pod)
+            while self._cycle():
+                pass
         if not self._pods[str(number)].node:
             self.free(number)
             return False
@@ -114,7 +118,7 @@ class GresgateWithMoves:
         stale = [n for n in {*wanted, *self._cluster.reserved} if self._spec(n).reservation != wanted.get(n)]
         for name in stale:
             self._store(name, reservation=wanted.get(name))
-        return bool(plan.evict or stale or plan.again_at == self.now or (plan.admit and any(self._state.queue)))
+        return bool(plan.evict or stale or plan.again_at == self.now or plan.admit)
 
     def _create(self, pod: Pod) -> None:
         self._update(replace(pod, created=self.now, gates=(names.GATE,)))
@@ -187,7 +191,6 @@ CONTENDERS: dict[str, Callable[[], Contender]] = {
         lambda used, mask: (_still_possible(used) - _still_possible(used | mask), -used.bit_count())
     ),
     "gresgate": Gresgate,
-    "half_movable": GresgateWithMoves,
 }
 
 
@@ -215,31 +218,32 @@ def turned_away(contender: Contender, requests: list[Request]) -> float:
 
 
 def measure(seeds: Iterable[int], requests: int) -> dict[str, Any]:
-    runs: dict[tuple[float, str, str], list[float]] = {}
-    moves: Counter[float] = Counter()
-    admitted: Counter[float] = Counter()
-    seeds = list(seeds)
+    runs: dict[tuple[float, str], dict[str, list[float]]] = {}
+    seeds, moves, admitted = list(seeds), 0, 0
     for load, mix, seed in track(
         list(product(LOADS, _MIXES, seeds)), "Packing", console=Console(stderr=True), transient=True
     ):
-        arrivals = list(workload(mix, load, seed, requests))
-        for name, make in CONTENDERS.items():
-            runs.setdefault((load, mix, name), []).append(turned_away(contender := make(), arrivals))
-            if isinstance(contender, GresgateWithMoves):
-                moves[load] += contender.moves
-                admitted[load] += contender.admitted
+        arrivals, contenders = list(workload(mix, load, seed, requests)), {n: make() for n, make in CONTENDERS.items()}
+        with_moves = GresgateWithMoves()
+        for name, contender in (contenders | ({_WITH_MOVES: with_moves} if load == LOAD_WITH_MOVES else {})).items():
+            runs.setdefault((load, mix), {}).setdefault(name, []).append(turned_away(contender, arrivals))
+        moves, admitted = moves + with_moves.moves, admitted + with_moves.admitted
     shares = {
-        str(load): {mix: {name: mean(runs[load, mix, name]) for name in CONTENDERS} for mix in _MIXES} for load in LOADS
+        str(load): {mix: {name: mean(each) for name, each in runs[load, mix].items()} for mix in _MIXES}
+        for load in LOADS
     }
 
-    def ratio(mixes: dict[str, dict[str, float]], contender: str) -> float | None:
-        ours, theirs = (sum(mix[name] for mix in mixes.values()) for name in (contender, "first_fit"))
+    def ratio(load: float, contender: str) -> float | None:
+        ours, theirs = (sum(mix[name] for mix in shares[str(load)].values()) for name in (contender, "first_fit"))
         return ours / theirs if theirs else None
 
     return {
-        "ratio_to_first_fit": {load: ratio(mixes, "gresgate") for load, mixes in shares.items()},
-        "half_movable_to_first_fit": {load: ratio(mixes, "half_movable") for load, mixes in shares.items()},
-        "moves_per_admitted_pod": {str(load): moves[load] / admitted[load] for load in LOADS},
+        "ratio_to_first_fit": {str(load): ratio(load, "gresgate") for load in LOADS},
+        _WITH_MOVES: {
+            "load": LOAD_WITH_MOVES,
+            "ratio_to_first_fit": ratio(LOAD_WITH_MOVES, _WITH_MOVES),
+            "moves_per_admitted_pod": moves / admitted,
+        },
         "turned_away": shares,
         "seeds": seeds,
         "requests": requests,
@@ -247,23 +251,15 @@ def measure(seeds: Iterable[int], requests: int) -> dict[str, Any]:
 
 
 def table(report: dict[str, Any]) -> Table:
-    def spell(key: str, digits: int = 2) -> str:
-        return ", ".join(f"{v:.{digits}f} at load {load}" for load, v in report[key].items() if v is not None)
-
-    caption = (
-        f"gresgate to first fit: {spell('ratio_to_first_fit')}\n"
-        f"With half of the pods movable: {spell('half_movable_to_first_fit')}\n"
-        f"Moves for each pod admitted: {spell('moves_per_admitted_pod', 3)}"
+    ratios = ", ".join(
+        f"{ratio:.2f} at load {load}" for load, ratio in report["ratio_to_first_fit"].items() if ratio is not None
     )
-    headings = (name.replace("_", " ") for name in CONTENDERS)
-    result = Table(
-        "load",
-        "mix",
-        *headings,
-        title="Share of requested slots turned away",
-        caption=caption,
-    )
+    caption, moving, columns = f"gresgate to first fit: {ratios}", report[_WITH_MOVES], (*CONTENDERS, _WITH_MOVES)
+    if (ratio := moving["ratio_to_first_fit"]) is not None:
+        caption += f"\nWith half movable: {ratio:.2f}, for {moving['moves_per_admitted_pod']:.3f} moves a pod admitted"
+    headings = (name.replace("_", " ") for name in columns)
+    result = Table("load", "mix", *headings, title="Share of requested slots turned away", caption=caption)
     for load, mixes in report["turned_away"].items():
         for mix, shares in mixes.items():
-            result.add_row(load, mix, *(f"{share:.1%}" for share in shares.values()))
+            result.add_row(load, mix, *(f"{shares[name]:.1%}" if name in shares else "" for name in columns))
     return result

@@ -21,6 +21,7 @@ from unittest import mock
 import typer
 import uvicorn
 import yaml
+from fastapi.routing import iter_route_contexts
 from prometheus_client.metrics import MetricWrapperBase
 from pydantic import BaseModel
 
@@ -65,8 +66,8 @@ async def routes():
         [listening] = sockets
         with listening:
             [name] = (name for name, port in ports.items() if port == listening.getsockname()[1])
-        paths = server.config.app.openapi()["paths"]
-        found[name] = [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]
+        served = iter_route_contexts(server.config.app.routes)
+        found[name] = [f"{method} {route.path_format}" for route in served for method in sorted(route.methods)]
         if len(found) == len(ports):
             all_seen.set()
         await all_seen.wait()
@@ -77,7 +78,10 @@ async def routes():
         kubeconfig.flush()
         listeners = {name: {"port": port} for name, port in ports.items()}
         settings = Settings(installation="test", kubeconfig=kubeconfig.name, **listeners)
-        with mock.patch.object(uvicorn.Server, "serve", note_routes), mock.patch.object(gc, "freeze"):
+        with (
+            mock.patch.object(uvicorn.Server, "serve", note_routes),
+            mock.patch.multiple(gc, freeze=mock.DEFAULT, set_threshold=mock.DEFAULT),
+        ):
             tasks = [asyncio.create_task(work) for work in (service.serve(settings, "test"), all_seen.wait())]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:

@@ -8,6 +8,9 @@ from gresgate.cli import app
 
 @pytest.mark.long
 def test_packing_meets_its_targets():
-    ratios = json.loads(CliRunner().invoke(app, ["bench", "pack", "-o", "json"]).stdout)["ratio_to_first_fit"]
+    report = json.loads(CliRunner().invoke(app, ["bench", "pack", "-o", "json"]).stdout)
+    ratios = report["ratio_to_first_fit"]
     assert ratios["0.8"] <= 0.42
     assert ratios["0.9"] <= 0.60
+    assert report["half_movable"]["ratio_to_first_fit"] <= 0.45
+    assert 0 < report["half_movable"]["moves_per_admitted_pod"] < 0.05
