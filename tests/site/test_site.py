@@ -165,7 +165,7 @@ def test_doctor_runs_a_real_pod_through_each_path(lab):
 
 def test_a_token_is_renewed_in_seconds_and_a_bad_one_is_refused(lab, research):
     replicas, expiry = set(own_pods(lab)), lab.metric("gresgate_token_expiry_timestamp_seconds")
-    secret = paths.named(paths.namespaced("v1", NAMESPACE, "secrets"), "gresgate-slurm")
+    secret = paths.named(paths.namespaced("v1", NAMESPACE, "secrets"), "slurm-token")
     forged = jwt.encode({"sun": SLURM_USER, "exp": 2**31}, "another key" * 4)
     lab.api.patch(secret, {"stringData": {"token": forged}})
     wait_for(lambda: lab.metric("gresgate_edit_refused", part="token"), "the refusal", 15)
@@ -192,7 +192,7 @@ def test_a_tenant_is_added_by_helm_with_no_restart_and_by_nobody_but_an_admin(la
     newcomer.until_ready("pod")
 
     config = paths.named(paths.namespaced("v1", NAMESPACE, "configmaps"), "gresgate")
-    usual, spoilt = lab.api.get(config)["data"], {"data": {"gresgate.yaml": "slurm: [}"}}
+    spoilt = {"data": {"gresgate.yaml": "slurm: [}"}}
     role = {"roleRef": {"kind": "ClusterRole", "name": "edit"}, "subjects": [{"kind": "User", "name": "alice"}]}
     bindings = paths.namespaced("rbac.authorization.k8s.io/v1", NAMESPACE, "rolebindings")
     lab.api.create(bindings, {"metadata": {"name": "helper"}, **role})
@@ -204,8 +204,8 @@ def test_a_tenant_is_added_by_helm_with_no_restart_and_by_nobody_but_an_admin(la
     wait_for(lambda: "EditRefused" in User(lab.api, NAMESPACE).events("gresgate"), "the refusal", 10)
     run(research, "meanwhile", SMALL)
     research.until_ready("meanwhile")
-    lab.api.patch(config, {"data": usual})
-    as_administrator(lab.plan, f"helm rollback gresgate -n {NAMESPACE}")
+    as_administrator(lab.plan, f"helm rollback gresgate -n {NAMESPACE} --force-conflicts")
+    wait_for(lambda: not lab.metric("gresgate_edit_refused", part="tenants"), "the chart's tenants", 10)
     assert set(own_pods(lab)) == replicas
 
 
