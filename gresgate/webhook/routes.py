@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -121,7 +122,7 @@ def _answer(asked: _Request, what: str, decide: Callable[[], Changed]) -> Json:
 
 def _judge_edit(asked: _Request, settings: Settings) -> Changed:
     old, new = (Pod.of(msgspec.convert(pod, PodManifest)) for pod in (asked.old_object, asked.object))
-    check_edit(old, new, settings.tenant(asked.namespace))
+    check_edit(old, new, settings.tenant(asked.namespace), time.time())
     return Changed(asked.object or {})
 
 

@@ -78,7 +78,7 @@ def test_an_edit_of_the_limit_applies_or_is_refused(hpc, slurm):
     def minutes(name):
         return slurm.job(hpc.job_of(name))["time_limit"]["number"]
 
-    hpc.create("runs", NODE, annotations={LIMIT: "60"}, **HERE)
+    hpc.create("runs", NODE, annotations={LIMIT: "60"}, terminationGracePeriodSeconds=53, **HERE)
     hpc.until_ready("runs")
     hpc.create("waits", NODE, annotations={LIMIT: "60"}, **HERE)
     hpc.until_waiting("waits", Reason.SLURM_PENDING)
@@ -94,6 +94,10 @@ def test_an_edit_of_the_limit_applies_or_is_refused(hpc, slurm):
     ):
         with pytest.raises(ApiError, match=why):
             edit(hpc, name, **notes)
+    started = datetime.fromisoformat(hpc.pod("runs")["status"]["startTime"]).timestamp()
+    wait_for(lambda: time.time() > started + 6, "a minute to be too short for its grace period")
+    with pytest.raises(ApiError, match="would not leave the pod its 53 s of grace"):
+        edit(hpc, "runs", **{LIMIT: "1"})
     assert (minutes("runs"), minutes("waits")) == (30, 90)
 
 

@@ -18,7 +18,7 @@ from gresgate.core.scheduling.evictions import forecast
 from gresgate.core.scheduling.inventory import Placement
 from gresgate.core.scheduling.state import State
 from tests.support.records import carved
-from tests.support.stories import MEDIUM, POLICY, SMALL, WHOLE, Story, machine, pod
+from tests.support.stories import HOST, MEDIUM, POLICY, SMALL, WHOLE, Story, machine, pod
 
 LARGE = {"4g.40gb": 1}
 SIZES = {"1g.10gb": 1, "2g.20gb": 2, "3g.40gb": 4, "4g.40gb": 4, "7g.80gb": 8}
@@ -361,6 +361,17 @@ def test_moves_pause_and_a_replacement_stays_put():
     assert site.victims() == set()
     site.settle(after=1)
     assert "one-2" not in site.victims()
+
+
+def test_each_kind_of_blocked_pod_gets_one_look_for_a_move_and_then_the_gate_rests():
+    site = scattered()
+    site.create(*(pod(f"huge-{n}", WHOLE, namespace=f"team-{n}", nodeSelector={HOST: "b"}) for n in range(20)))
+    site.create(pod("last", WHOLE, namespace="z"))
+    assert [site.settle(after=1) and site.victims() for _ in range(3)] == [set(), set(), {"movable"}]
+    site.delete("last")
+    for _ in range(65):
+        site.settle(after=1)
+    assert site.state.last.again_at > site.now + 30
 
 
 @dataclass(frozen=True)

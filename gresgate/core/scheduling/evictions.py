@@ -89,6 +89,8 @@ class _Step:
         rest = _PAUSES_AT_REST * policy.move_seconds
         moved_at = {uid: time for uid, time in plan.moves.moved_at.items() if now < time + rest}
         self._moves = plan.moves._replace(moved_at=moved_at)
+        if self._moves.looked_for and (cluster.version, self._inputs) != (last.version, plan.moves.inputs):
+            self._moves = self._moves._replace(looked_for=frozenset())
         self._looks_left = _PODS_LOOKED_AT if now >= self._moves.next_at and not self._moves.pending else 0
 
     def review(self) -> None:
@@ -124,7 +126,7 @@ class _Step:
                 turns.served()
 
     def end_a_loan(self) -> None:
-        mover = self._mover() if self._cluster.with_loans and not self._queue.borrowers else None
+        mover = self._mover(None) if self._cluster.with_loans and not self._queue.borrowers else None
         if victims := mover and mover.to_end_a_loan(self._avoided):
             why = Verdict(Reason.MOVED, f"Moved so that a GPU of node {victims.node} can go back to Slurm")
             self._hold(None, self._move(victims.pods[0], victims, why)._replace(ends_a_loan=True))
@@ -153,7 +155,8 @@ class _Step:
     def _inputs(self) -> object:
         """What a search for victims depends on, beside the pod and the nodes."""
         budgets, period = list(self._cluster.budgets.values()), self._now // _RETRY_SECONDS
-        return budgets, preempting_pools(self._cluster), set(self._spared), set(self._avoided), period
+        left_alone = set(self._spared), set(self._avoided), set(self._moves.moved_at)
+        return budgets, [pool.spec for pool in self._cluster.gpu_pools.values()], left_alone, period
 
     def _may_go_ahead(self, eviction: Eviction, running: Sequence[Pod]) -> bool:
         """Leaves budgets to the API server, for a budget may show an eviction before the pod does."""
@@ -177,7 +180,7 @@ class _Step:
     def _make_room_for(self, like: LikePods, pod: Pod) -> bool:
         names, gang = self._untried(like, pod), gang_key(pod)
         victims = self._preempt(pod, names[:NODES_AT_ONCE]) if names else None
-        mover = None if gang or (victims and not victims.pods) else self._mover()
+        mover = None if gang or (victims and not victims.pods) else self._mover(like)
         if moved := mover and mover.for_pod(pod, self._avoided, self._plan.reserve):
             why = Verdict(Reason.MOVED, f"Moved to make room for pod {pod.ref} on node {moved.node}")
             self._hold(pod, self._move(pod, moved, why))
@@ -234,16 +237,18 @@ class _Step:
         self._allowance.refund(pod for _, each in chosen[:-1] for pod in each.pods)
         return chosen if len(chosen) > len(members) else []
 
-    def _mover(self) -> Mover | None:
-        """Returns a mover, unless it is too soon to look for another move."""
-        if not self._cluster.occupants.nodes_with_movable:
+    def _mover(self, like: LikePods | None) -> Mover | None:
+        """Returns a mover, unless a look for these pods would find nothing new, or it is too soon for one."""
+        moves = self._moves
+        if not self._cluster.occupants.nodes_with_movable or like in moves.looked_for:
             return None
         if not self._looks_left:
-            if self._now < self._plan.moves.next_at:
-                self._plan.wake_at(self._plan.moves.next_at)
+            if self._now < moves.next_at:
+                self._plan.wake_at(moves.next_at)
             return None
         self._looks_left -= 1
-        self._moves = self._moves._replace(next_at=self._now + _LOOK_SECONDS)
+        looked_for, next_at = moves.looked_for | {like}, self._now + _LOOK_SECONDS
+        self._moves = moves._replace(next_at=next_at, looked_for=looked_for, inputs=self._inputs)
         return Mover(self._cluster, self._moves, self._allowance, self._now)
 
     def _move(self, pod: Pod, victims: Victims, why: Verdict) -> Eviction:
@@ -253,6 +258,7 @@ class _Step:
             pending={victim.key: Move(victim, victims.gpus, eviction.deadline) for victim in victims.pods},
             moved_at={**self._moves.moved_at, **{v.controller.uid: self._now for v in victims.pods if v.controller}},
             next_at=self._now + self._policy.move_seconds,
+            looked_for=frozenset(),
         )
         return eviction
 

@@ -145,6 +145,8 @@ class Moves(NamedTuple):
     pending: Mapping[str, Move] = {}  # by pod
     moved_at: Mapping[str, float] = {}  # by the UID of a controller whose pod was moved lately
     next_at: float = 0  # of the next look for pods to move
+    looked_for: frozenset[LikePods | None] = frozenset()  # since the cluster last changed. None stands for the loans.
+    inputs: object = None  # of those looks
 
 
 @dataclass

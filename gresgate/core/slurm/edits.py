@@ -11,7 +11,7 @@ from gresgate.core.slurm.tenants import Tenant
 _CREATE_IT_AGAIN = "delete the pod and create it again"
 
 
-def check_edit(old: Pod, new: Pod, tenant: Tenant | None, now: float = 0) -> None:
+def check_edit(old: Pod, new: Pod, tenant: Tenant | None, now: float) -> None:
     """Raises Invalid unless the pod's job can follow the edit, by what the pod shows of it.
 
     A pod with no job yet may change anything.
