@@ -90,6 +90,12 @@ MUTANTS = {
     "a pod goes on a loan that ends before its job": Mutant(
         "gresgate.core.mig.gpu_node:Loan.outlasts", "not self.end_time", "True", "slice_pod time_limits"
     ),
+    "a pod is stopped long before its time limit": Mutant(
+        "gresgate.core.scheduling.time_limits:limit_of_job",
+        "seconds, longest)",
+        "seconds, longest + 5)",
+        "whole_pod time_limits",
+    ),
     "maxGpus is not kept": Mutant(
         "gresgate.core.scheduling.loans:_Borrowing._borrow_more",
         "settings.max_gpus is not None",

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 
 from gresgate.lab.slurm.sim_cluster import SimJob
+from tests.simulation.clock import now
 from tests.simulation.manifests import is_live, name_of, node_of, uid, whole_gpus_of
 from tests.simulation.promises import Promises, is_loan
 from tests.simulation.shared_machines import has_mig
+
+# How early a pod is stopped for its time limit: its grace period, the margin, and the second that Slurm rounds off.
+_STOPPING_SECONDS = 30 + 2 + 1
 
 
 @dataclass(eq=False)
@@ -158,7 +162,9 @@ class SharingPromises(Promises):
         return super().job_runs(pod) and (loan is None or self._still_runs(loan.job, loan.restarts))
 
     def _may_be_deleted(self, pod, reason):
-        """A reboot ends the node's jobs, though Slurm learns of it only when slurmd is back."""
+        if reason == "TimeLimitReached" and 0 < self._grant_of(pod).ends <= now() + _STOPPING_SECONDS:
+            return True
+        # A reboot ends the node's jobs, though Slurm learns of it only when slurmd is back.
         machine = self._world.machines[node_of(pod)]
         has_rebooted = machine.slurmd and self._boots[uid(pod)] != str(machine.boots)
         return has_rebooted or super()._may_be_deleted(pod, reason)
