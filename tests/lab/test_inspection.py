@@ -51,10 +51,10 @@ def rights(module_lab):
 
 @pytest.fixture
 def crowd(lab, mig):
-    """Another tenant has a slice and a pod in the queue, and mig/mine waits behind it."""
-    other = namespace(lab, "secretive")
-    other.create("hidden-holder", {"4g.40gb": 1})
-    other.until_ready("hidden-holder")
+    """One tenant has a slice, another has a pod in the queue, and mig/mine waits behind it."""
+    holder, other = namespace(lab, "secretive"), namespace(lab, "secretive-too")
+    holder.create("hidden-holder", {"4g.40gb": 1})
+    holder.until_ready("hidden-holder")
     other.create("hidden-waiter", {"7g.80gb": 1})
     other.until_waiting("hidden-waiter", Reason.NO_SLICE_FREE)
     mig.create("mine", {"4g.40gb": 1})
@@ -69,7 +69,7 @@ def test_a_tenant_learns_why_and_what_is_free_and_nothing_of_other_tenants(lab, 
     seen = json.dumps(told) + gresgate(lab, "status", kubeconfig=rights["edit"]).stdout
     assert "mig/mine" in seen and "hidden" not in seen and "secretive" not in seen
     assert report(lab, "explain", "mine", kubeconfig=rights["view"])["message"] == told["message"]
-    foreign = gresgate(lab, "explain", "-n", "secretive", "hidden-waiter", kubeconfig=rights["edit"])
+    foreign = gresgate(lab, "explain", "-n", "secretive-too", "hidden-waiter", kubeconfig=rights["edit"])
     assert (foreign.returncode, "forbidden" in foreign.stderr) == (1, True)
     assert {item["name"] for item in report(lab, "explain", "-A")["items"]} == {"mine", "hidden-waiter"}
 

@@ -103,7 +103,10 @@ def test_a_crash_looping_pod_goes_with_its_job_and_its_neighbour_stays(lab, hpc,
         case "node-failed":
             command("scontrol", "update", "node=hpc-0", "state=down", "reason=test")
     hpc.until("doomed", "go", lambda: not hpc.pod("doomed"), seconds=90)
-    assert f"Slurm job {job}" in hpc.events("doomed")["JobEnded"]
+    events = hpc.events("doomed")
+    # A limit that gresgate sees before Slurm enforces it stops the pod first.
+    reason = "TimeLimitReached" if ending == "timed-out" and "JobEnded" not in events else "JobEnded"
+    assert f"Slurm job {job}" in events[reason]
     assert is_untouched(hpc, "neighbour")
     if ending == "node-failed":
         wait_for(lambda: slurm.node("hpc-0")["state"] == ["IDLE"], "the node to return to service")

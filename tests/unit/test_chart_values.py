@@ -189,7 +189,8 @@ SPELLINGS = [
 
 @pytest.mark.parametrize("value", SPELLINGS, ids=repr)
 def test_every_key_takes_the_same_spellings(helm, service, value):
-    keys = [key.replace("NAMESPACE", "hpc") for key, _ in fields_of(Settings) if re.match("slurm|pools", key)]
+    keys = [key for key, _ in fields_of(Settings) if re.match("slurm|pools", key)]
+    keys = [key.replace("NAMESPACE", "hpc").replace("CLASS", "urgent") for key in keys]
     keys = [key for key in keys if not key.endswith(("caFile", "kubeconfig"))]  # helm cannot see whether these exist
     text = json.dumps(site_with(dict.fromkeys(keys, value)))
     said_by_helm, said_by_service = refusal(helm, text).replace("/", "."), refusal(service, text)
