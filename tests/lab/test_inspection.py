@@ -124,7 +124,7 @@ def test_a_locale_that_cannot_show_a_name_gets_it_escaped(lab, monkeypatch):
 def test_status_draws_slots_with_their_owners_and_follows_changes(lab, crowd, mig):
     drawing = gresgate(lab, "status").stdout
     assert "secretive/hidden-holder 4g.40gb" in drawing and drawing.count("free") >= 4 and "\x1b" not in drawing
-    assert [row["pod"] for row in report(lab, "status")["queue"]] == ["secretive/hidden-waiter", "mig/mine"]
+    assert [row["pod"] for row in report(lab, "status")["queue"]] == ["secretive-too/hidden-waiter", "mig/mine"]
     command = [sys.executable, "-m", "gresgate", "status", "--watch", f"--kubeconfig={lab.plan.kubeconfig}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:
         try:
