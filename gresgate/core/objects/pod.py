@@ -19,7 +19,7 @@ from gresgate.core.objects.timing import Timing, timing_of
 
 _T = TypeVar("_T", bound=Hashable)
 _Wishes = tuple[Demand, NodeRules, Constraints, tuple[str, ...]]  # the last are the scheduling gates
-_LONGEST_BACK_OFF, _NODES_AVOIDED = 300, 16
+_LONGEST_BACK_OFF, _NODES_AVOIDED, _FIRST_AVOIDED_SECONDS = 300, 16, 30
 _LONGEST_REMEMBERED = 4096
 _GANG_KEYS = (names.POD_GROUP, names.LWS_GROUP, names.LWS_SIZE)
 _LABELS_OF_ONE_POD = (
@@ -79,6 +79,14 @@ class Retries(Record, frozen=True, omit_defaults=False):
     @property
     def retry_at(self) -> float:
         return self.at + min(2.0 ** min(self.count - 1, 16), _LONGEST_BACK_OFF)
+
+    @property
+    def avoid_until(self) -> float:
+        """When the pod may try those nodes again, for the others may never have room.
+
+        The time doubles with each loss, so that a pod whom they always fail gets to wait its turn at the others.
+        """
+        return self.at + _FIRST_AVOIDED_SECONDS * 2.0 ** min(self.count - 1, 16) if self.avoid else 0
 
     def again(self, now: float, avoid: Iterable[str]) -> "Retries":
         return Retries(self.count + 1, now, tuple(dict.fromkeys((*self.avoid, *avoid)))[-_NODES_AVOIDED:])

@@ -34,12 +34,12 @@ class CandidateNodes(NamedTuple):
 
 
 def candidates_for(
-    pods: Sequence[Pod], node_count: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory
+    pods: Sequence[Pod], node_count: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory, now: float
 ) -> CandidateNodes:
     """Runs the filter on each of Slurm's nodes, for a job of these pods."""
     searches = [(pod, Search(pod, cluster)) for pod in {pod.signature: pod for pod in pods}.values()]
     lasting: list[Obstacle] = []
-    possible, later = set(), {name for pod in pods for name in pod.setback.avoid}
+    possible, later = set(), {name for pod in pods if now < pod.setback.avoid_until for name in pod.setback.avoid}
     for name, node in nodes.nodes.items():
         # An untyped gpu:1 would be given a static slice where there are any.
         if not (untyped_gpus and _has_static_slices(nodes.slurm_nodes[name])):

@@ -57,7 +57,7 @@ class Grants:
         self._work.add_all(pod.job for pod in versions if pod and pod.job and not pod.node)
 
     async def _reconcile(self, job_id: int) -> float | None:
-        jobs, installation = self._slurm.jobs, self._slurm.installation
+        jobs, installation, now = self._slurm.jobs, self._slurm.installation, self._cluster.snapshot.now()
         members = [pod for pod in self._cluster.snapshot.pods_of_job[job_id] if not pod.finished]
         waiting = [pod for pod in members if pod.awaits_node]
         job, nodes = jobs.view(job_id) if waiting else None, self._slurm.map.current
@@ -79,18 +79,18 @@ class Grants:
         elif isinstance(job, Job) and nodes:
             await self._wait(job, waiting, nodes)
         self._deadlines.pop(job_id, None)  # time that was not spent running, for all we know, does not count
-        return None
+        return min((pod.setback.avoid_until - now for pod in waiting if now < pod.setback.avoid_until), default=None)
 
     async def _wait(self, job: Job, waiting: Sequence[Pod], nodes: NodeMap) -> None:
         """Reports why the job does not run, and keeps its excluded nodes up to date while it is pending."""
-        waiting = [await self._revoke(pod) for pod in waiting]
+        waiting, now = [await self._revoke(pod) for pod in waiting], self._cluster.snapshot.now()
         # A pod keeps its room on a loan until Slurm has looked at its job.
         told = [pod for pod in waiting if job.is_held_up or not self._gate.awaits_loan(pod)]
-        self._report(told, why_pending(job, self._cluster.snapshot.now()))
+        self._report(told, why_pending(job, now))
         if not job.is_pending or (membership := waiting[0].ticket) is None:
             return
         candidates = candidates_for(
-            waiting, membership.seats, membership.shape.has_untyped_gpus, nodes, self._gate.inventory
+            waiting, membership.seats, membership.shape.has_untyped_gpus, nodes, self._gate.inventory, now
         )
         if len(candidates.possible) < membership.seats or exclusions_for(job, candidates, nodes) is None:
             return

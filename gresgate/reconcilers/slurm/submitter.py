@@ -58,7 +58,8 @@ class Submitter:
             raise NotSubmitted(
                 Reason.SLURM_PENDING, "Waiting for another pod's job to start, for its node limits this one's"
             )
-        candidates = candidates_for(pods, len(pods), per_node.has_untyped_gpus, nodes, self._inventory)
+        now = self._cluster.snapshot.now()
+        candidates = candidates_for(pods, len(pods), per_node.has_untyped_gpus, nodes, self._inventory, now)
         if len(candidates.possible) < len(pods):
             raise NotSubmitted(*candidates.why_too_few(len(pods)))
         everywhere = frozenset(nodes.slurm_nodes)
