@@ -140,12 +140,25 @@ class SlurmSettings(Section):
     )
 
 
+_SCOPE = Format("the last part of a scope's address, like cloud-platform", r"[a-z][a-z0-9._-]*")
+# What gcloud gives a pool. The API gives it none, and its nodes could then pull no private image.
+_GKE_DEFAULT_SCOPES = (
+    "devstorage.read_only",
+    "logging.write",
+    "monitoring",
+    "service.management.readonly",
+    "servicecontrol",
+    "trace.append",
+)
+
+
 class GkeSettings(Section):
     cluster: Annotated[str, _GKE_CLUSTER]
     zone: Name
     node_service_account: Text = ""
     endpoint: Text = ""
     anonymous: Flag = False
+    oauth_scopes: Annotated[tuple[str, ...], ListOf(_SCOPE)] = _GKE_DEFAULT_SCOPES
 
     rules = (
         Rule(
@@ -168,7 +181,7 @@ class NamedTemplate(Template):
 class ClusterApiSettings(Section):
     cluster: Name
     namespace: Annotated[str, formats.NAMESPACE]
-    version: Text
+    version: Text = ""
     bootstrap: NamedTemplate
     infrastructure: Template
     kubeconfig: Annotated[FilePath, formats.FILE] | None = None
@@ -224,6 +237,7 @@ class Settings(Section):
             self.slurm.loans if self.slurm else None,
             self.mig.weights,
             self.mig.move_seconds,
+            {"GKE": self.pools.gke.zone} if self.pools.gke else {},
         )
 
     def tenant(self, namespace: str) -> Tenant | None:

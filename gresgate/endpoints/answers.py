@@ -95,7 +95,8 @@ class Answers:
         return verdict
 
     def _forecast_pool(self, pod: Pod, together: int) -> Verdict:
-        order = wanted_pool(pod, PoolWorkload("", None, together), self._inventory(), Machines(self._inventory()))
+        machines = Machines(self._inventory(), self._settings.policy.default_zones)
+        order = wanted_pool(pod, PoolWorkload("", None, together), self._inventory(), machines)
         if isinstance(order, Verdict):
             return order
         specs = (pool_claim.spec for pool_claim in self._snapshot.pool_claims)

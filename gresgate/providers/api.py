@@ -5,6 +5,7 @@ from typing import Protocol
 
 from gresgate.core import names
 from gresgate.core.errors import RemoteError
+from gresgate.core.mig.rivals import RIVALS
 from gresgate.core.pools.cloud import CloudPool, Operation, PoolTags
 from gresgate.core.pools.shapes import PoolShape
 
@@ -38,6 +39,12 @@ class Provider(Protocol):
 
     async def delete(self, pool: CloudPool) -> None:
         """Starts to delete the pool. A pool that has gone already is no error."""
+
+
+def node_labels(shape: PoolShape) -> dict[str, str]:
+    """Returns the labels to ask for. A carved node also gets those that keep other software off its GPUs."""
+    keeping_off = (rival.node_label.partition("=") for rival in RIVALS if shape.devices == "MIG")
+    return {key: value for key, _, value in keeping_off} | shape.labels
 
 
 def as_labels(tags: PoolTags) -> dict[str, str]:

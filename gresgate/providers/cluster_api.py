@@ -1,5 +1,6 @@
 """Cluster API's MachineDeployments. A machine's type is the name of its infrastructure template."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,7 +14,7 @@ from gresgate.core.pools.shapes import PoolShape
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Conflict, Denied, KubeError, NotFound
-from gresgate.providers.api import CloudError, Rejected, as_labels, tags_in
+from gresgate.providers.api import CloudError, Rejected, as_labels, node_labels, tags_in
 
 API_VERSION = "cluster.x-k8s.io/v1beta2"
 _CLUSTER = "cluster.x-k8s.io/cluster-name"
@@ -26,12 +27,18 @@ _STATES = {
 }
 
 
+class _Spec(Record, frozen=True):
+    replicas: int = 1
+
+
 class _Status(Record, frozen=True):
     phase: str = ""
+    ready_replicas: int = 0
     conditions: tuple[Condition, ...] = ()
 
 
 class _Deployment(Resource, frozen=True):
+    spec: _Spec = _Spec()
     status: _Status = _Status()
 
 
@@ -53,7 +60,8 @@ class ClusterApi:
 
     async def create(self, name: str, shape: PoolShape, tags: PoolTags) -> str:
         with _translating(), suppress(Conflict):
-            await self._kube.send("POST", self._path, self._deployment(name, shape, tags))
+            version = self._settings.version or await self._version_of_cluster()
+            await self._kube.send("POST", self._path, self._deployment(name, shape, tags, version))
         return ""
 
     async def operation(self, name: str) -> Operation:
@@ -63,18 +71,32 @@ class ClusterApi:
         with _translating(), suppress(NotFound, Conflict):  # another UID means that this one has gone
             await self._kube.delete(paths.named(self._path, pool.name), uid=pool.uid)
 
-    def _deployment(self, name: str, shape: PoolShape, tags: PoolTags) -> Json:
+    async def _version_of_cluster(self) -> str:
+        """Returns the oldest version in the control plane, for no node may be newer, or else the one it should have."""
+        name, clusters = self._settings.cluster, paths.namespaced(API_VERSION, self._settings.namespace, "clusters")
+        if (cluster := await self._kube.find(paths.named(clusters, name), Json)) is None:
+            raise Rejected(f"namespace {self._settings.namespace} has no Cluster {name}")
+        running = [entry["version"] for entry in cluster.get("status", {}).get("controlPlane", {}).get("versions", ())]
+        wanted = cluster.get("spec", {}).get("topology", {}).get("version")
+        if not (running or wanted):
+            raise Rejected(f"Cluster {name} does not say which version it runs; set pools.clusterApi.version")
+        return str(min(running, key=_numbers_in, default=wanted))
+
+    def _deployment(self, name: str, shape: PoolShape, tags: PoolTags, version: str) -> Json:
         settings = self._settings
         selector = {_CLUSTER: settings.cluster, names.POOL_LABELS["ClusterAPI"]: name}
         machine = {
             "clusterName": settings.cluster,
-            "version": settings.version,
+            "version": version,
             "bootstrap": {"configRef": settings.bootstrap.model_dump(by_alias=True)},
             "infrastructureRef": {**settings.infrastructure.model_dump(by_alias=True), "name": shape.machine_type},
             "failureDomain": shape.zone,
             "taints": [msgspec.to_builtins(taint) | {"propagation": "Always"} for taint in shape.taints],
         }
-        template = {"metadata": {"labels": shape.labels | selector}, "spec": {k: v for k, v in machine.items() if v}}
+        template = {
+            "metadata": {"labels": node_labels(shape) | selector},
+            "spec": {k: v for k, v in machine.items() if v},
+        }
         return {
             "apiVersion": API_VERSION,
             "kind": "MachineDeployment",
@@ -96,8 +118,14 @@ def _translating() -> Iterator[None]:
         raise (Rejected if isinstance(error, Denied) else CloudError)(str(error)) from None
 
 
+def _numbers_in(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]+", version)]
+
+
 def _pool(deployment: _Deployment) -> CloudPool:
     metadata, status = deployment.metadata, deployment.status
     state = CloudState.STOPPING if metadata.deletion_timestamp else _STATES.get(status.phase, CloudState.UNCLEAR)
+    if state is CloudState.RUNNING and status.ready_replicas < deployment.spec.replicas:
+        state = CloudState.CREATING  # the phase is Running as soon as the Machines exist as objects
     problem = "; ".join(c.message for c in status.conditions if (c.type, c.status) == ("Available", "False"))
     return CloudPool(metadata.name, state, tags_in(metadata.labels), problem, metadata.uid)

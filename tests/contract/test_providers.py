@@ -30,6 +30,7 @@ from tests.support.labs import running_lab
 SHAPE = PoolShape("GPU", "a3-highgpu-8g", "nvidia-h100-80gb", 8, 2, taints=(NodeTaint("team", "NoSchedule", "a"),))
 TAGS = PoolTags("test", "gpus", SHAPE.hash)
 DEPLOYMENTS = paths.namespaced(API_VERSION, "default", "machinedeployments")
+CLUSTERS = paths.namespaced(API_VERSION, "default", "clusters")
 CLUSTER_API = {
     "cluster": "workload",
     "namespace": "default",
@@ -75,6 +76,7 @@ class ClusterApiCloud:
     def __init__(self, lab, kube):
         self.api = lab.api
         self.provider = ClusterApi(kube, ClusterApiSettings(**CLUSTER_API))
+        self.following = ClusterApi(kube, ClusterApiSettings(**CLUSTER_API | {"version": ""}))
         self.elsewhere = ClusterApi(kube, ClusterApiSettings(**CLUSTER_API))
         self.elsewhere._path = self.elsewhere._path.replace("v1beta2", "v9")
 
@@ -86,7 +88,11 @@ class ClusterApiCloud:
 
     async def finish(self, name, fail=False):
         unavailable = [{"type": "Available", "status": "False", "message": "not enough resources"}] if fail else []
-        status = {"phase": "Failed" if fail else "Running", "conditions": unavailable}
+        status = {
+            "phase": "Failed" if fail else "Running",
+            "readyReplicas": 0 if fail else SHAPE.nodes,
+            "conditions": unavailable,
+        }
         self.api.patch(f"{DEPLOYMENTS}/{name}/status", {"status": status})
         self.api.patch(f"{DEPLOYMENTS}/{name}", {"metadata": {"finalizers": None}})
 
@@ -96,11 +102,16 @@ class ClusterApiCloud:
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    pools = {"clusterApi": CLUSTER_API, "pollSeconds": 0.2, "deleteAfterSeconds": 0.5, "recheckSeconds": 0.2}
+    pools = {
+        "clusterApi": CLUSTER_API | {"version": ""},
+        "pollSeconds": 0.2,
+        "deleteAfterSeconds": 0.5,
+        "recheckSeconds": 0.2,
+    }
     with running_lab(tmp_path_factory, Shape(mig_nodes=0, values={"pools": pools})) as lab:
-        definition = yaml.safe_load((Path(__file__).parents[1] / "support/machine_deployments.yaml").read_text())
-        lab.api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-        wait_for(lambda: lab.api.answers(DEPLOYMENTS), "MachineDeployments to be served")
+        for definition in yaml.safe_load_all((Path(__file__).parents[1] / "support/cluster_api.yaml").read_text()):
+            lab.api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        wait_for(lambda: lab.api.answers(DEPLOYMENTS) and lab.api.answers(CLUSTERS), "Cluster API's kinds to be served")
         yield lab
 
 
@@ -120,6 +131,22 @@ async def cluster_api(lab):
     async with Kube(lab.plan.kubeconfig) as kube:
         yield ClusterApiCloud(lab, kube)
     lab.api.delete(DEPLOYMENTS)
+    lab.api.delete(CLUSTERS)
+
+
+def create_cluster(lab, wanted=None, running=()):
+    spec = {"topology": {"version": wanted}} if wanted else {}
+    status = {"controlPlane": {"versions": [{"version": version} for version in running]}} if running else {}
+    lab.api.create(
+        CLUSTERS,
+        {
+            "apiVersion": API_VERSION,
+            "kind": "Cluster",
+            "metadata": {"name": "workload"},
+            "spec": spec,
+            "status": status,
+        },
+    )
 
 
 @pytest.fixture(params=["gke", "cluster_api"])
@@ -194,6 +221,27 @@ async def test_cluster_api_does_not_delete_a_later_pool_of_the_same_name(cluster
     assert await provider.pool("gg-pool")
 
 
+async def test_a_machine_deployment_that_calls_itself_running_is_not_until_its_machines_are_ready(cluster_api, lab):
+    await cluster_api.provider.create("gg-pool", SHAPE, TAGS)
+    lab.api.patch(f"{DEPLOYMENTS}/gg-pool/status", {"status": {"phase": "Running", "readyReplicas": SHAPE.nodes - 1}})
+    assert (await cluster_api.provider.pool("gg-pool")).state is CloudState.CREATING
+
+
+@pytest.mark.parametrize(("running", "version"), [((), "v1.35.0"), (("v1.34.10", "v1.34.9", "v1.35.0"), "v1.34.9")])
+async def test_machines_are_never_newer_than_the_clusters_control_plane(cluster_api, lab, running, version):
+    create_cluster(lab, "v1.35.0", running)
+    await cluster_api.following.create("gg-pool", SHAPE, TAGS)
+    assert lab.api.get(f"{DEPLOYMENTS}/gg-pool")["spec"]["template"]["spec"]["version"] == version
+
+
+async def test_a_cluster_that_is_missing_or_has_no_version_is_a_refusal_with_the_fix(cluster_api, lab):
+    with pytest.raises(Rejected, match="has no Cluster workload"):
+        await cluster_api.following.create("gg-pool", SHAPE, TAGS)
+    create_cluster(lab)
+    with pytest.raises(Rejected, match=r"set pools\.clusterApi\.version"):
+        await cluster_api.following.create("gg-pool", SHAPE, TAGS)
+
+
 @pytest.mark.parametrize("outage", ["unavailable", "dropped", "garbage"])
 async def test_gke_that_is_out_says_nothing_of_a_pool(gke, outage):
     await gke.server.behave(outage=outage)
@@ -227,6 +275,7 @@ async def test_gke_is_told_the_whole_shape(gke):
 
 
 def test_the_service_takes_a_gang_through_cluster_api_under_the_charts_rbac(lab):
+    create_cluster(lab, "v1.34.3")
     machines, user = [{"type": "p5", "gpus": 8}], User(lab.api, "mig")
     provision = {"provider": "ClusterAPI", "namespaces": ["mig"], "machines": machines, "maxNodes": 1}
     lab.api.create(paths.GPU_POOLS, gpu_pool("machines", provision=provision))

@@ -6,6 +6,7 @@ from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.lab.api import ApiError
+from gresgate.lab.cloud.state import ZONE
 from gresgate.lab.install import gpu_pool
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
@@ -195,3 +196,60 @@ def test_pods_that_wait_on_slurm_or_on_another_gate_get_no_pool(lab, tpu, hpc, s
 def test_a_topology_that_cannot_be_is_refused_with_the_cause(tpu):
     with pytest.raises(ApiError, match="'2x2x2' has 3 dimensions, and tpu-v6e-slice has 2"):
         tpu.api.create(tpu.path("v1", "pods"), {"metadata": {"name": "pod"}, "spec": tpu_pod("2x2x2")})
+
+
+def test_a_gpu_job_with_gkes_usual_selectors_gets_a_pool_that_has_them(lab, tpu):
+    network = {"network": "data", "subnetwork": "data-0", "podRange": "pods"}
+    machine = H100 | {"reservations": ["block"], "maxPods": 16, "gvnic": True, "networks": [network]}
+    team = provisioning(lab, "usual", [machine])
+    selector = {
+        names.ZONE: ZONE,
+        names.GPU_ACCELERATOR: H100["accelerator"],
+        names.GPU_DRIVER: "latest",
+        names.METADATA_SERVER: "true",
+        names.RESERVATION: "block",
+        "cloud.google.com/reservation-affinity": "specific",
+        "cloud.google.com/gke-accelerator-count": "1",
+    }
+    team.create_job("train", {"containers": [container({"gpu": 1})], "nodeSelector": selector}, 2)
+    assert len(pools_under(team, "train", 2)) == 1
+    (pool,) = lab.cloud_pools()
+    assert "https://www.googleapis.com/auth/devstorage.read_only" in pool["config"]["oauthScopes"]
+    assert (pool["maxPodsConstraint"], pool["config"]["gvnic"]) == ({"maxPodsPerNode": "16"}, {"enabled": True})
+    assert pool["networkConfig"] == {
+        "additionalNodeNetworkConfigs": [{"network": "data", "subnetwork": "data-0"}],
+        "additionalPodNetworkConfigs": [{"subnetwork": "data-0", "secondaryPodRange": "pods"}],
+    }
+
+
+def test_a_tpu7x_slice_is_placed_by_its_policy_alone(lab, tpu):
+    machines = [
+        {"accelerator": "tpu7x", "topologies": [t], "placementPolicy": f"slice-{t}"} for t in ("2x2x4", "2x2x2")
+    ]
+    team = provisioning(lab, "ironwood", machines)
+    team.create_job("train", tpu_pod("2x2x2", "tpu7x", **{"cloud.google.com/placement-policy-name": "slice-2x2x2"}), 2)
+    assert len(pools_under(team, "train", 2)) == 1
+    assert [pool["placementPolicy"] for pool in lab.cloud_pools()] == [{"policyName": "slice-2x2x2"}]
+
+
+def test_a_carved_node_is_asked_for_without_the_operators_plugin_and_an_a100_is_not_bought(lab, tpu):
+    a100 = {"type": "a2-highgpu-1g", "accelerator": "nvidia-tesla-a100", "gpus": 1}
+    ampere, hopper = (
+        provisioning(lab, "ampere", [a100], "Dynamic"),
+        provisioning(lab, "hopper", [a100, H100], "Dynamic"),
+    )
+    for team in (ampere, hopper):
+        team.create("pod", {"1g.10gb": 1}, tolerations=TOLERATES_GPUS)
+    ampere.until_waiting("pod", Reason.POOL_NOT_ALLOWED, "needs a reboot to turn MIG on")
+    hopper.until_ready("pod")
+    (config,) = (pool["config"] for pool in lab.cloud_pools())
+    assert config["machineType"] == H100["type"]
+    assert {config["labels"][f"nvidia.com/gpu.deploy.{name}"] for name in ("device-plugin", "mig-manager")} == {"false"}
+
+
+def test_a_pool_says_which_stray_pod_keeps_it(lab, tpu):
+    tpu.create_job("train", tpu_pod("2x2"))
+    node = tpu.until_ready(pods_of(tpu, "train", 1)[0])["spec"]["nodeName"]
+    tpu.create("stray", {}, nodeName=node)
+    delete_job(tpu, "train")
+    wait_for(lambda: "pod tpu/stray keeps it" in lab.api.items(paths.POOL_CLAIMS)[0]["status"]["message"], "its name")

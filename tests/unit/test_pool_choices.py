@@ -118,6 +118,10 @@ def test_a_node_to_come_has_gkes_labels_and_taint_only_on_gke():
         names.GPU_ACCELERATOR: "h100",
         names.RESERVATION: "r",
         names.RESERVATION_PROJECT: "p",
+        "cloud.google.com/reservation-affinity": "specific",
+        "cloud.google.com/gke-accelerator-count": "1",
+        "cloud.google.com/gke-gpu": "true",
+        names.GPU_DRIVER: "default",
     }
     assert (on_gke.taints, elsewhere.taints) == ((Taint("nvidia.com/gpu", "NoSchedule", "present"),), ())
 

@@ -14,7 +14,7 @@ from gresgate.core.pools.claim import ClaimSpec, ClaimStatus, NodePoolClaim, Pha
 from gresgate.core.pools.cloud import CloudPool, CloudState, Operation, PoolTags
 from gresgate.core.pools.gpu_pool import GpuPool, GpuPoolSpec
 from gresgate.core.pools.lifecycle import Action, Facts, Owner, next_step
-from gresgate.core.pools.provision import Machine, NodeTaint, Provision
+from gresgate.core.pools.provision import Machine, Network, NodeTaint, Provision
 from gresgate.core.pools.shapes import PoolShape, has_drifted
 from gresgate.core.pools.timing import PoolTiming
 from gresgate.core.pools.workloads import PoolWorkload, pool_name, workload_of
@@ -46,7 +46,7 @@ def ordered(spec, machine):
     cluster.gpu_pools["tpus"] = GpuPool(
         Metadata("tpus"), GpuPoolSpec(provision=Provision("GKE", ("team",), (machine,), 1000))
     )
-    return wanted_pool(pod_of(spec), PoolWorkload("", None, 1), cluster, Machines(cluster))
+    return wanted_pool(pod_of(spec), PoolWorkload("", None, 1), cluster, Machines(cluster, {"GKE": "us-east5-a"}))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,8 @@ def ordered(spec, machine):
     ],
 )
 def test_a_slice_has_the_hosts_that_its_topology_and_chips_imply(accelerator, topology, chips, machine, hosts):
-    (shape,) = ordered(tpu_pod(topology, accelerator, chips), Machine(accelerator=accelerator)).spec.shapes
+    allowed = Machine(accelerator=accelerator, placement_policy="slices" if accelerator == "tpu7x" else "")
+    (shape,) = ordered(tpu_pod(topology, accelerator, chips), allowed).spec.shapes
     assert (shape.machine_type, shape.nodes, shape.multi_host) == (machine, hosts, hosts > 1)
 
 
@@ -74,6 +75,9 @@ def test_a_slice_has_the_hosts_that_its_topology_and_chips_imply(accelerator, to
         (tpu_pod("2x2", **{names.SPOT: "true"}), "lacks cloud.google.com/gke-spot=true"),
         (tpu_pod("2x2", **{names.RESERVATION: "theirs"}), "may not use reservation theirs"),
         (tpu_pod("2x2", **{"iam.gke.io/service-account": "admin"}), "lacks iam.gke.io/service-account=admin"),
+        (tpu_pod("2x2", **{names.ZONE: "us-east5-b"}), "lacks topology.kubernetes.io/zone=us-east5-b"),
+        (tpu_pod("2x2", **{"cloud.google.com/reservation-affinity": "specific"}), "reservation-affinity=specific"),
+        (tpu_pod("2x2", **{"cloud.google.com/gke-accelerator-count": "8"}), "gke-accelerator-count=8"),
         (tpu_pod("2x2", chips=3), "do not divide"),
         (tpu_pod("2 by 2"), "not a topology"),
     ],
@@ -82,6 +86,14 @@ def test_a_pod_gets_only_what_the_admin_allows(spec, saying):
     machine = Machine(accelerator="tpu-v6e-slice", topologies=("2x2",), reservations=("ours",))
     reason, message = ordered(spec, machine)
     assert reason is Reason.POOL_NOT_ALLOWED and saying in message
+
+
+def test_a_multi_host_tpu7x_slice_needs_a_placement_policy_and_one_host_takes_none():
+    assert (
+        "needs a placementPolicy for 2x2x2" in ordered(tpu_pod("2x2x2", "tpu7x"), Machine(accelerator="tpu7x")).message
+    )
+    (shape,) = ordered(tpu_pod("2x2x1", "tpu7x"), Machine(accelerator="tpu7x", placement_policy="slices")).spec.shapes
+    assert shape.placement_policy == ""
 
 
 def test_the_hash_keeps_its_values():
@@ -93,6 +105,8 @@ def test_the_hash_keeps_its_values():
     [
         *({"machine_type": "x"}, {"accelerator": "x"}, {"per_node": 4}, {"nodes": 5}, {"topology": "2x2"}),
         *({"spot": False}, {"reservation": ""}, {"zone": "b"}, {"labels": {}}, {"taints": ()}),
+        *({"max_pods": 16}, {"gvnic": True}, {"networks": (Network("a", "b"),)}),
+        *({"latest_driver": True}, {"metadata_server": True}),
     ],
 )
 def test_each_field_that_matters_is_drift_and_is_named(change):
@@ -188,3 +202,13 @@ def test_the_last_check_before_a_deletion(facts, action):
 def test_a_claim_outlives_an_operation_that_may_still_make_its_pool():
     assert step(Phase.LAUNCHING, None, operation=Operation(done=False)).action is Action.NOTHING
     assert step(Phase.LAUNCHING, None, operation=Operation(done=True)).action is Action.CLOSE
+
+
+def test_a_pool_names_the_stray_pod_that_keeps_it_but_not_to_a_pod_that_waits():
+    assert step(stray="other/web").status.message.endswith("is ready, and pod other/web keeps it from being deleted")
+    assert "other/web" not in step(stray="other/web", awaited=True).status.message
+
+
+def test_a_pool_whose_node_is_never_carved_fails_with_the_agents_words():
+    late = step(Phase.JOINING, age=TIMING.devices_seconds + 1, awaited=True, ready_nodes=0, node_problem="no driver")
+    assert (late.status.reason, late.status.message.rpartition(": ")[2]) == (Reason.POOL_FAILED, "no driver")

@@ -175,6 +175,28 @@ spec:
                         memoryGi:
                           type: integer
                           minimum: 0
+                        maxPods:
+                          type: integer
+                          minimum: 0
+                        gvnic:
+                          type: boolean
+                        networks:
+                          type: array
+                          items:
+                            description: A further network interface of each node.
+                              `podRange` names a secondary range of the subnetwork,
+                              for pods.
+                            type: object
+                            required:
+                            - network
+                            - subnetwork
+                            properties:
+                              network:
+                                type: string
+                              subnetwork:
+                                type: string
+                              podRange:
+                                type: string
                   maxNodes:
                     type: integer
                     minimum: 0

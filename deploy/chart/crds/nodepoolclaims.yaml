@@ -140,6 +140,30 @@ spec:
                       type: string
                     secureBoot:
                       type: boolean
+                    maxPods:
+                      type: integer
+                    gvnic:
+                      type: boolean
+                    networks:
+                      type: array
+                      items:
+                        description: A further network interface of each node. `podRange`
+                          names a secondary range of the subnetwork, for pods.
+                        type: object
+                        required: &id005
+                        - network
+                        - subnetwork
+                        properties:
+                          network:
+                            type: string
+                          subnetwork:
+                            type: string
+                          podRange:
+                            type: string
+                    latestDriver:
+                      type: boolean
+                    metadataServer:
+                      type: boolean
           status:
             description: How far the pool has got. Times are seconds since the epoch.
             type: object
@@ -209,6 +233,28 @@ spec:
                   placementPolicy:
                     type: string
                   secureBoot:
+                    type: boolean
+                  maxPods:
+                    type: integer
+                  gvnic:
+                    type: boolean
+                  networks:
+                    type: array
+                    items:
+                      description: A further network interface of each node. `podRange`
+                        names a secondary range of the subnetwork, for pods.
+                      type: object
+                      required: *id005
+                      properties:
+                        network:
+                          type: string
+                        subnetwork:
+                          type: string
+                        podRange:
+                          type: string
+                  latestDriver:
+                    type: boolean
+                  metadataServer:
                     type: boolean
               hash:
                 type: string

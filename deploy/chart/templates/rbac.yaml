@@ -113,6 +113,7 @@ metadata:
   namespace: {{ quote .namespace }}
 rules:
   - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, list, create, delete]}
+  - {apiGroups: [cluster.x-k8s.io], resources: [clusters], resourceNames: [{{ quote .cluster }}], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

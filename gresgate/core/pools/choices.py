@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.pod import Pod
-from gresgate.core.pools.provision import Machine, NodeTaint, Provision
+from gresgate.core.pools.provision import Machine, NodeTaint, ProviderName, Provision
 from gresgate.core.pools.shapes import Devices, PoolShape
-from gresgate.core.pools.tpus import tpu_slice
+from gresgate.core.pools.tpus import is_placed_by_policy, tpu_slice
 
 # GKE acts on these when a pool's nodes bear them.
 _HINTS = ("cloud.google.com/gke-tpu-ici-resiliency", "cloud.google.com/gke-location-hint")
@@ -44,14 +44,33 @@ def shared_shapes(provision: Provision) -> tuple[PoolShape, ...]:
     )
 
 
+def why_not_carvable(shape: PoolShape, provider: ProviderName) -> str:
+    """Says why such a node would never come up with MIG on, or returns an empty string."""
+    if provider == "GKE" and "a100" in shape.accelerator.lower().split("-"):
+        return "an A100 in a virtual machine needs a reboot to turn MIG on, and GKE gives it none"
+    return ""
+
+
 def _atomic_shape(
     pod: Pod, width: int, machine: Machine, provision: Provision, pods_per_node: Callable[[PoolShape], int]
 ) -> PoolShape:
     selector = dict(pod.rules.selector)
     spot = machine.spot == "Always" or (machine.spot == "Allowed" and selector.get(names.SPOT) == "true")
     shape = _shape("GPU" if machine.gpus else "TPU", machine, provision, spot, _reservation(selector, machine))
+    if provision.provider == "GKE":
+        latest_driver = bool(machine.gpus) and selector.get(names.GPU_DRIVER) == "latest"
+        shape = replace(
+            shape, latest_driver=latest_driver, metadata_server=selector.get(names.METADATA_SERVER) == "true"
+        )
     if not machine.gpus:
         shape = _as_tpu_slice(shape, selector, pod.demand.tpus, width, machine)
+    if (
+        provision.provider == "GKE"
+        and shape.multi_host
+        and is_placed_by_policy(shape.accelerator)
+        and not shape.placement_policy
+    ):
+        raise Invalid(f"needs a placementPolicy for {shape.topology} in the GpuPool")
     if not shape.machine_type:
         raise Invalid("needs a machine type in the GpuPool")
     capacity = pods_per_node(shape)
@@ -71,6 +90,7 @@ def _as_tpu_slice(shape: PoolShape, selector: Mapping[str, str], chips: int, wid
         nodes=asked.hosts if asked.hosts > 1 else width,
         topology=asked.topology,
         multi_host=asked.hosts > 1,
+        placement_policy=shape.placement_policy if asked.hosts > 1 else "",
         labels=shape.labels | {key: selector[key] for key in _HINTS if key in selector},
     )
 
@@ -96,4 +116,7 @@ def _shape(devices: Devices, machine: Machine, provision: Provision, spot: bool,
         taints=tuple(sorted({*provision.taints, *spot_taint})),
         placement_policy=machine.placement_policy,
         secure_boot=provision.secure_boot,
+        max_pods=machine.max_pods,
+        gvnic=machine.gvnic,
+        networks=machine.networks,
     )

@@ -44,6 +44,8 @@ class Facts(NamedTuple):
     may_delete: bool = True  # by the budget
     paused: bool = False
     uninstalling: bool = False
+    stray: str = ""  # a pod on its nodes, if none of those that it was made for is there
+    node_problem: str = ""  # what the agent of one of its nodes reports
 
     @property
     def held(self) -> bool:
@@ -98,6 +100,8 @@ def next_step(facts: Facts, timing: PoolTiming) -> Step:
         held = "it stays while pods run on it" if facts.busy else "an admin has paused deletions"
         held = f"the annotation {names.PROTECT} keeps it" if facts.protected else held
         status = _with_verdict(status, Verdict(cause.reason, f"{cause.message}, but {held}"))
+    elif facts.stray and not facts.awaited:  # a waiting pod is shown the message, and may be another team's
+        status = replace(status, message=f"{status.message}, and pod {facts.stray} keeps it from being deleted")
     return Step(status, Action.UNCORDON if facts.cordoned_by_us else Action.NOTHING)
 
 
@@ -206,9 +210,11 @@ def _why_failed(facts: Facts, status: ClaimStatus, cloud: CloudPool, timing: Poo
         return error or cloud.problem or "the cloud reports an error"
     waited = facts.now - status.since
     if status.phase is Phase.LAUNCHING and cloud.state is CloudState.CREATING and waited > timing.launch_seconds:
-        return f"the cloud did not create it within {timing.launch_seconds:g} s"
+        cause = f": {cloud.problem}" if cloud.problem else ""
+        return f"the cloud did not create it within {timing.launch_seconds:g} s{cause}"
     if status.phase is Phase.JOINING and waited > timing.devices_seconds:
-        return f"its nodes did not join with all devices within {timing.devices_seconds:g} s"
+        cause = f": {facts.node_problem}" if facts.node_problem else ""
+        return f"its nodes did not join with all devices within {timing.devices_seconds:g} s{cause}"
     return ""
 
 

@@ -23,6 +23,14 @@ class MachineSize(Record, frozen=True):
     memory: int | None = None
 
 
+class Network(Record, frozen=True):
+    """A further network interface of each node. `podRange` names a secondary range of the subnetwork, for pods."""
+
+    network: str
+    subnetwork: str
+    pod_range: str = ""
+
+
 class Machine(Record, frozen=True):
     """One kind of node. Without `gpus` it is a TPU host, whose type follows from the accelerator. `cpus` and
     `memoryGi` keep it from being bought for a larger pod, until one of its nodes has reported its size."""
@@ -38,6 +46,9 @@ class Machine(Record, frozen=True):
     labels: dict[str, str] = {}
     cpus: Count = 0
     memory_gi: Count = 0
+    max_pods: Count = 0  # 0 leaves it to the cloud
+    gvnic: bool = False
+    networks: tuple[Network, ...] = ()
 
     @property
     def size(self) -> MachineSize:

@@ -7,11 +7,11 @@ from typing import Literal
 import msgspec
 
 from gresgate.core.objects.records import Record
-from gresgate.core.pools.provision import NodeTaint
+from gresgate.core.pools.provision import Network, NodeTaint
 
 Devices = Literal["TPU", "GPU", "MIG"]
 
-# Any change to what is hashed, or how, needs a new version. Pools that bear another version are never replaced.
+# Any change to the hash of an existing pool needs a new version. Pools that bear another version are never replaced.
 HASH_VERSION = "1"
 
 
@@ -35,6 +35,11 @@ class PoolShape(Record, frozen=True):
     taints: tuple[NodeTaint, ...] = ()
     placement_policy: str = ""
     secure_boot: bool = True
+    max_pods: int = 0
+    gvnic: bool = False
+    networks: tuple[Network, ...] = ()
+    latest_driver: bool = False
+    metadata_server: bool = False  # GKE's, for Workload Identity; otherwise it is as the cluster has it
 
     @property
     def hash(self) -> str:
@@ -47,13 +52,22 @@ class PoolShape(Record, frozen=True):
 
     def differences(self, wanted: "PoolShape") -> str:
         old, new = self._hashed(), wanted._hashed()
-        return ", ".join(f"{name} {_spell(old[name])} -> {_spell(new[name])}" for name in old if old[name] != new[name])
+        pairs = {name: (old.get(name), new.get(name)) for name in old | new}
+        return ", ".join(f"{name} {_spell(a)} -> {_spell(b)}" for name, (a, b) in pairs.items() if a != b)
 
     def __str__(self) -> str:
         details = ", ".join(filter(None, (self.topology, "spot" if self.spot else "", self.zone)))
         return f"{self.nodes} x {self.machine_type}" + (f" ({details})" if details else "")
 
     def _hashed(self) -> dict[str, object]:
+        # These count only when they are set, so that pools that were made without them keep their hash.
+        optional = {
+            "maxPods": self.max_pods,
+            "gvnic": self.gvnic,
+            "networks": self.networks,
+            "latestDriver": self.latest_driver,
+            "metadataServer": self.metadata_server,
+        }
         return {
             "devices": self.devices,
             "machineType": self.machine_type,
@@ -66,6 +80,7 @@ class PoolShape(Record, frozen=True):
             "zone": self.zone,
             "labels": self.labels,
             "taints": [f"{taint.key}={taint.value}:{taint.effect}" for taint in sorted(self.taints)],
+            **{name: value for name, value in optional.items() if value},
         }
 
 

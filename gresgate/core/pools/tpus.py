@@ -46,3 +46,8 @@ def tpu_slice(selector: Mapping[str, str], chips_a_host: int) -> TpuSlice:
     if spare:
         raise Invalid(f"the {math.prod(sides)} chips of topology {topology} do not divide into pods of {chips_a_host}")
     return TpuSlice(accelerator, topology, hosts, family and f"{family}-{chips_a_host}t")
+
+
+def is_placed_by_policy(accelerator: str) -> bool:
+    """Says whether GKE takes the topology of such a slice from a workload policy, and refuses it in the request."""
+    return accelerator == "tpu7x"

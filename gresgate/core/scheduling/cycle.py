@@ -68,7 +68,7 @@ class _Cycle:
         self._queue = queue
         self._policy = policy
         self._now = now
-        self._machines = Machines(cluster)
+        self._machines = Machines(cluster, policy.default_zones)
         self._effort_allowed = cluster.effort + _EFFORT
         self.plan = Plan(last.reserve, last.shared, last.loans, last.evictions, last.moves)
 

@@ -1,5 +1,6 @@
 """What the nodes of a cloud pool will be like, learned from those that it has had."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -25,8 +26,9 @@ Learned = tuple[dict[str, Model], dict[str, MachineSize]]  # by PoolShape.machin
 class Machines:
     """Makes templates of nodes to come. It looks at the inventory once, when it is first asked."""
 
-    def __init__(self, cluster: Inventory) -> None:
+    def __init__(self, cluster: Inventory, default_zones: Mapping[str, str] = {}) -> None:
         self._cluster = cluster
+        self._default_zones = default_zones
 
     @cached_property
     def learned(self) -> Learned:
@@ -40,9 +42,11 @@ class Machines:
     def template(self, name: str, pool: GpuPool, provider: ProviderName, shape: PoolShape) -> tuple[Node, GpuNode]:
         """Returns a node of the cloud pool `name`. Until a GPU of its kind has reported its geometry, it has none."""
         models, sizes = self.learned
-        size, node = sizes.get(shape.machine) or _declared_size(pool, shape), prospect(shape, provider)
+        size = sizes.get(shape.machine) or _declared_size(pool, shape)
+        node = prospect(replace(shape, zone=shape.zone or self._default_zones.get(provider, "")), provider)
         devices = {"TPU": names.TPU, "GPU": names.WHOLE_GPUS[0]}.get(shape.devices)
         allocatable = ({devices: shape.per_node} if devices else {}) | ({"memory": size.memory} if size.memory else {})
+        allocatable |= {"pods": shape.max_pods} if shape.max_pods else {}
         own_name = name + _TEMPLATE
         labels = {names.HOSTNAME: own_name, names.POOL_LABELS.get(provider, names.POOL): name} | node.labels
         node = replace(

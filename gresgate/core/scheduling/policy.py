@@ -15,3 +15,4 @@ class Policy(NamedTuple):
     loans: LoanSettings | None = None
     weights: Mapping[str, int] = {}  # by namespace; 1 for any other
     move_seconds: float = 60  # the pause after pods have been moved
+    default_zones: Mapping[str, str] = {}  # by provider, for machines that name none

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gresgate.core import names
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.records import OwnerReference
-from gresgate.core.pools.choices import shared_shapes
+from gresgate.core.pools.choices import shared_shapes, why_not_carvable
 from gresgate.core.pools.claim import ClaimSpec, NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool, oldest_first
 from gresgate.core.pools.limits import why_not_more
@@ -129,6 +129,8 @@ class _Sizing:
 
     def _why_not_shape(self, pod: Pod, name: str, pool: GpuPool, provision: Provision, shape: PoolShape) -> str:
         """Says why such a node would not take the pod. An empty one that exists counts before the template."""
+        if why := why_not_carvable(shape, provision.provider):
+            return why
         search = Search(pod, self._cluster)
         for node in self._empty_nodes(pool, shape):
             if (obstacle := search.obstacle(node.name)) and obstacle.is_lasting and not node.closed:

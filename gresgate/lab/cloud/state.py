@@ -109,8 +109,17 @@ class GkeState:
         operation["status"] = "DONE"
 
 
+def topology_of(pool: Json) -> str:
+    """Returns the topology of a multi-host slice. This cloud has a workload policy for each, like `slice-2x2x2`."""
+    placement = pool.get("placementPolicy", {})
+    by_policy = re.fullmatch(r"slice-([0-9x]+)", placement.get("policyName", ""))
+    return by_policy[1] if by_policy else str(placement.get("tpuTopology", ""))
+
+
 def _validate(pool: Json) -> None:
-    config, topology = pool["config"], pool.get("placementPolicy", {}).get("tpuTopology")
+    config, topology = pool["config"], topology_of(pool)
+    if config["machineType"].startswith("tpu7x") and "tpuTopology" in pool.get("placementPolicy", {}):
+        raise GkeError(400, "tpu7x takes its topology from a workload policy.")
     if not _NAME.fullmatch(pool["name"]):
         raise GkeError(400, f"Node_pool.name must be a match of regex '{_NAME.pattern}'.")
     if sum(len(key + value) for key, value in config.get("labels", {}).items()) > _LABEL_CHARACTERS:

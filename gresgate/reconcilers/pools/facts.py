@@ -10,12 +10,14 @@ from gresgate.core.mig.gpu_node import GpuNode, GpuState
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node, NodeManifest
 from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import OwnerReference
 from gresgate.core.pools.claim import NodePoolClaim, Phase
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.lifecycle import Facts, Owner
 from gresgate.core.pools.shapes import PoolShape
 from gresgate.core.pools.workloads import has_finished
 from gresgate.core.reasons import Reason
+from gresgate.core.scheduling.inventory import Inventory
 from gresgate.kube import paths
 from gresgate.kube.errors import Denied, NotServed
 from gresgate.providers.api import Provider
@@ -26,7 +28,8 @@ _CANNOT_USE_A_POOL = (Reason.POOL_NOT_ALLOWED, Reason.VOLUME_NOT_READY, Reason.U
 class PoolFacts:
     """Reads the `Facts` of a NodePoolClaim. A read that fails raises, and so nothing is decided."""
 
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster, settings: Settings, inventory: Inventory) -> None:
+        self._inventory = inventory
         self._kube = cluster.kube
         self._snapshot = cluster.snapshot
         self._settings = settings
@@ -48,6 +51,7 @@ class PoolFacts:
             may_create=pool is not None and pool.spec.provision is not None and not pool.spec.provision.paused,
             paused=snapshot.switches.is_paused(snapshot.now()),
             uninstalling=bool(snapshot.switches.uninstall),
+            stray=self._stray_on(claim, nodes),
         )
         facts = _with_nodes(facts, nodes, [snapshot.gpu_nodes.get(node.name) for node in nodes])
         return facts if facts.awaited or facts.busy else facts._replace(owner=await self._owner(claim))
@@ -75,6 +79,13 @@ class PoolFacts:
         deleting = sum(other.status.phase is Phase.DELETING for other in self._snapshot.pool_claims)
         return deleting < self._settings.pools.deletions_at_once
 
+    def _stray_on(self, claim: NodePoolClaim, nodes: Sequence[Node]) -> str:
+        infos = filter(None, (self._inventory.nodes.get(node.name) for node in nodes))
+        pods = [pod for info in infos for pod in info.pods.values() if not _belongs_to_its_node(pod.controller)]
+        if any(pod.claim if claim.shared else pod.pool == claim.key for pod in pods):
+            return ""
+        return min((f"{pod.ref.namespace}/{pod.ref.name}" for pod in pods), default="")
+
     async def _owner(self, claim: NodePoolClaim) -> Owner:
         if (link := claim.spec.owner) is None:
             return Owner.ENDED
@@ -99,7 +110,12 @@ def _with_nodes(facts: Facts, nodes: Sequence[Node], records: Sequence[GpuNode |
         ready_nodes=sum(_has_its_devices(node, record, facts.claim.shape) for node, record in pairs),
         open_nodes=sum(not node.cordoned or bool(record and record.spec.carve) for node, record in pairs),
         cordoned_by_us=sum(node.cordoned_by_us for node in nodes),
+        node_problem=next((problem for record in records if record and (problem := _problem_of(record))), ""),
     )
+
+
+def _problem_of(record: GpuNode) -> str:
+    return record.status.problem or next((gpu.problem for gpu in record.status.gpus if gpu.problem), "")
 
 
 def _has_its_devices(node: Node, record: GpuNode | None, shape: PoolShape | None) -> bool:
@@ -120,5 +136,8 @@ def _waits_for_it(pod: Pod) -> bool:
 
 
 def _uses_its_node(pod: PodManifest) -> bool:
-    owner = pod.metadata.controller
-    return pod.status.phase not in ("Succeeded", "Failed") and not (owner and owner.kind in ("DaemonSet", "Node"))
+    return pod.status.phase not in ("Succeeded", "Failed") and not _belongs_to_its_node(pod.metadata.controller)
+
+
+def _belongs_to_its_node(controller: OwnerReference | None) -> bool:
+    return controller is not None and controller.kind in ("DaemonSet", "Node")

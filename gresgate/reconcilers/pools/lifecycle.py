@@ -42,7 +42,7 @@ class PoolLifecycle:
         self._gate = gate
         self._awaited: frozenset[str] | None = None
         self._settings = settings
-        self._facts = PoolFacts(cluster, settings)
+        self._facts = PoolFacts(cluster, settings, gate.inventory)
         self._work = Work("pools", self._reconcile, workers=4)
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-# As much of Cluster API's MachineDeployment as gresgate relies on.
+# As much of Cluster API's MachineDeployment and Cluster as gresgate relies on.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -43,3 +43,18 @@ spec:
                               required: [apiGroup, kind, name]
                               properties: {apiGroup: {type: string}, kind: {type: string}, name: {type: string}}
                         infrastructureRef: *reference
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusters.cluster.x-k8s.io
+spec:
+  group: cluster.x-k8s.io
+  scope: Namespaced
+  names: {kind: Cluster, plural: clusters}
+  versions:
+    - name: v1beta2
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
