@@ -100,7 +100,9 @@ class Promises:
     def _check_ledger(self, old, new):
         allocations = new.spec.allocations if new else ()
         self.hold(1, not any(a.overlaps(b) for a, b in combinations(allocations, 2)), "two allocations overlap")
-        for added in set(allocations) - set(old.spec.allocations if old else ()):
+        # A bind that is tried again renews its allocation, while a slow agent may report the pod that came before.
+        before = {(allocation.pod, allocation.place) for allocation in (old.spec.allocations if old else ())}
+        for added in (allocation for allocation in allocations if (allocation.pod, allocation.place) not in before):
             self._allotted.add(added.pod)
             others = (piece for piece in new.status.slices if piece.pod_uid != added.pod.uid)
             self.hold(1, not any(map(added.overlaps, others)), "a slice was allotted over one that still exists")
