@@ -6,18 +6,18 @@ BIN := .venv/bin
 demo: .venv/lab
 	$(BIN)/gresgate demo
 
+TIER := not long
+test-long: TIER := long
+
 # The simulation only computes, so it runs in the time that the other tests spend waiting.
-test: .venv/dev
-	$(MAKE) --no-print-directory --jobs 2 --keep-going test-systems test-simulation
+test test-long: .venv/dev
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-systems test-simulation TIER='$(TIER)'
 
 test-systems: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/simulation -m 'not long'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/simulation -m '$(TIER)'
 
 test-simulation: .venv/dev
-	nice -n 19 $(BIN)/pytest --quiet tests/simulation -m 'not long'
-
-test-long: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
+	nice -n 19 $(BIN)/pytest --quiet tests/simulation -m '$(TIER)'
 
 image: .venv/lab
 	$(BIN)/gresgate lab image dist/gresgate-image.tar

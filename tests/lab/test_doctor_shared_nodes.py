@@ -1,6 +1,7 @@
 """doctor on a lab with a shared node of real Slurm, as its administrator runs it."""
 
 import json
+import time
 
 import pytest
 
@@ -43,6 +44,9 @@ def test_trial_pods_get_a_whole_gpu_and_a_slice_of_the_shared_node(doctor):
 
 def test_a_node_whose_epilog_is_gone_is_doubted_and_fails_once_a_loan_has_tried_it(doctor, lab, shared):
     (lab.plan.root_of(NODE) / "no-epilog").touch()
+    # Slurm gives slurmd's start in whole seconds, so an Epilog that ran earlier in that second would pass for proof.
+    last_run = (lab.plan.root_of(NODE) / "run/gresgate/fence/epilog-ran").stat
+    wait_for(lambda: time.time() > last_run().st_mtime + 1, "the second of the last Epilog to pass")
     lab.real_slurm.reconfigure()
     wait_for(lambda: not_ok(doctor()).get("slurm-fence") == "warning", "doctor to miss the proof")
     shared.create("notebook", SMALL)

@@ -133,8 +133,12 @@ def test_the_manuals_set_up_passes_every_check(accounted, doctor):
 def test_slurm_conf_is_read_over_rest_where_that_is_served_and_else_skipped(accounted, doctor):
     found = doctor(accounted, scontrol=False, settings={"kill_wait_seconds": 30}, isolation="MCS")
     unread = {"slurm-tuning": "skipped", "slurm-accounting": "skipped"}
-    read = {"slurm-kill-wait": "failure", "slurm-mcs": "failure"}
+    read = {"slurm-kill-wait": "failure"}
     assert not_ok(found) == (read if accounted.plan.shape.slurm_suite == "forky" else unread)
+
+
+def test_isolation_by_mcs_fails_where_slurm_has_no_such_plugin(plain, doctor):
+    assert doctor(plain, isolation="MCS")["slurm-mcs"].result == "failure"
 
 
 def test_a_misspelt_user_is_named(accounted, doctor):

@@ -130,7 +130,7 @@ def test_a_movable_pod_makes_way_and_runs_again_elsewhere(mig):
 def test_a_pool_limits_how_long_a_slice_is_held(mig, set_pool):
     set_pool(timeLimitSeconds=12)
     start(mig, "notebook", SMALL, terminationGracePeriodSeconds=3)
-    mig.until("notebook", "be warned", lambda: names.STOPS_BY in mig.pod("notebook")["metadata"]["annotations"])
+    mig.until("notebook", "be warned", lambda: names.STOPS_BY in mig.pod("notebook")["metadata"].get("annotations", ()))
     mig.until_gone("notebook")
     assert "has 3 s to stop" in mig.events("notebook")["TimeLimitReached"]
     assert "under GpuPool mig" in mig.events("notebook")["TimeLimitNear"]

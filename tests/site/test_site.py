@@ -159,7 +159,9 @@ def test_doctor_runs_a_real_pod_through_each_path(lab):
     findings = json.loads(as_administrator(lab.plan, f"{command} -o json || true"))["findings"]
     assert [finding for finding in findings if finding["result"] == "failure"] == []
     trials = [finding for finding in findings if finding["check"] == "trial-pod"]
-    assert [finding["result"] for finding in trials] == ["ok"] * 5
+    untried = [finding["message"] for finding in trials if finding["result"] != "ok"]
+    assert len(trials) - len(untried) == 5
+    assert len(untried) == 2 and all("you have no Slurm user there" in message for message in untried)
     assert sum(f"ran on {REAL_NODE}, as Slurm job" in finding["message"] for finding in trials) == 2
 
 

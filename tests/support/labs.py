@@ -65,10 +65,11 @@ def clear(lab):
     def pods_have_gone():
         namespaces = {pod["metadata"]["namespace"] for pod in api.items(paths.PODS, **others)}
         for name in namespaces:
-            api.delete(paths.namespaced("v1", name, "pods"), gracePeriodSeconds="1")
+            # One request for hundreds of pods can outlast the client's patience.
+            api.delete(paths.namespaced("v1", name, "pods"), gracePeriodSeconds="1", limit="50")
         return not namespaces
 
-    wait_for(pods_have_gone, "every pod to go")
+    wait_for(pods_have_gone, "every pod to go", 120)
     for name in {event["metadata"]["namespace"] for event in api.items("/api/v1/events")}:
         api.delete(paths.namespaced("v1", name, "events"))
     slurm = Operator(lab.plan)
