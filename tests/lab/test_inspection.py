@@ -181,7 +181,6 @@ def test_doctor_runs_a_pod_through_each_path_and_says_which_it_could_not_try(lab
 
 def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
     User(lab.api, "default").create("plugin", {}, {"app": "nvidia-device-plugin-daemonset"}, nodeName="mig-0")
-    lab.api.patch(paths.named(paths.NODES, "mig-0"), {"metadata": {"labels": {"slurm.gresgate.io/node-name": "hpc-1"}}})
     (tmp_path / "token").write_text(token(lab.plan, seconds=3600))
     slurm = {
         "url": lab.plan.slurm_url,
@@ -189,7 +188,8 @@ def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
         "tenants": {"a": {"user": "b", "partitions": ["gpu"]}},
     }
     (tmp_path / "config").write_text(json.dumps({"installation": "new", "slurm": slurm}))
-    lab.stop("gresgate")
+    lab.stop("gresgate")  # first, or it might bring the nodes' labels in line with this name
+    lab.api.patch(paths.named(paths.NODES, "mig-0"), {"metadata": {"labels": {"slurm.gresgate.io/node-name": "hpc-1"}}})
     try:
         done = shell(lab, f"gresgate doctor -o json --config {tmp_path}/config")
         (tmp_path / "token").write_text(token(lab.plan, seconds=-60))
