@@ -68,6 +68,16 @@ def test_an_urgent_pod_starts_within_seconds_at_the_cost_of_the_fewest_victims(l
     assert not mig.node_of("gatecrasher")
 
 
+def test_a_gang_is_preempted_whole_though_one_of_its_pods_would_make_room(mig, urgent):
+    workers = ("worker-0", "worker-1")
+    for name in workers:
+        start(mig, name, WHOLE, labels={names.GANG: "training", names.GANG_SIZE: "2"})
+    start(mig, "urgent", SMALL, **urgent)
+    for name in workers:
+        mig.until_gone(name)
+        assert "Preempted by pod mig/urgent" in mig.events(name)["Preempted"]
+
+
 def test_a_budget_and_a_policy_of_never_hold_until_the_budget_is_loosened(lab, mig, urgent):
     mig.create_deployment("web", {"containers": [container(WHOLE)]}, replicas=2)
     budget = {"metadata": {"name": "web"}, "spec": {"minAvailable": 2, "selector": {"matchLabels": {"app": "web"}}}}
