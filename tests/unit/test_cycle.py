@@ -140,6 +140,13 @@ class TestRefusals:
             story.delete("stuck-0"), story.delete("stuck-1")
         assert "Admitted" in story.settle(after=600 if sign == "time passes" else 0).values()
 
+    def test_a_new_leader_times_a_pod_that_was_refused_before_it_led(self):
+        story = Story("x")
+        story.create(pod("a", WHOLE | NIC))
+        story.refuse("a", "0/1 nodes are available: 1 Insufficient example.com/nic.")
+        story.state.cycle(story.now)
+        assert "a" in story.cluster.assumed and story.state.last.again_at == story.now
+
     def test_a_refusal_covers_only_the_nodes_that_had_room(self):
         story = Story("x", "y")
         story.start(pod("full", WHOLE))

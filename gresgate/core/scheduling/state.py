@@ -191,6 +191,8 @@ class State:
         if admission.placement:
             self.cluster.assume(pod, admission.placement)
             self._file(pod, now)
+            if pod.key in self.queue.unschedulable_since:
+                self.last.wake_at(now)  # a new leader finds it refused already, and no event may come to time that
 
     def _wait(self, wait: Wait) -> set[str]:
         """Returns the pods to which the verdict is news."""
