@@ -57,20 +57,10 @@ def _atomic_shape(
     selector = dict(pod.rules.selector)
     spot = machine.spot == "Always" or (machine.spot == "Allowed" and selector.get(names.SPOT) == "true")
     shape = _shape("GPU" if machine.gpus else "TPU", machine, provision, spot, _reservation(selector, machine))
-    if provision.provider == "GKE":
-        latest_driver = bool(machine.gpus) and selector.get(names.GPU_DRIVER) == "latest"
-        shape = replace(
-            shape, latest_driver=latest_driver, metadata_server=selector.get(names.METADATA_SERVER) == "true"
-        )
     if not machine.gpus:
         shape = _as_tpu_slice(shape, selector, pod.demand.tpus, width, machine)
-    if (
-        provision.provider == "GKE"
-        and shape.multi_host
-        and is_placed_by_policy(shape.accelerator)
-        and not shape.placement_policy
-    ):
-        raise Invalid(f"needs a placementPolicy for {shape.topology} in the GpuPool")
+    if provision.provider == "GKE":
+        shape = _on_gke(shape, selector)
     if not shape.machine_type:
         raise Invalid("needs a machine type in the GpuPool")
     capacity = pods_per_node(shape)
@@ -92,6 +82,17 @@ def _as_tpu_slice(shape: PoolShape, selector: Mapping[str, str], chips: int, wid
         multi_host=asked.hosts > 1,
         placement_policy=shape.placement_policy if asked.hosts > 1 else "",
         labels=shape.labels | {key: selector[key] for key in _HINTS if key in selector},
+    )
+
+
+def _on_gke(shape: PoolShape, selector: Mapping[str, str]) -> PoolShape:
+    """Adds what only GKE lets a pod select. Raises Invalid for a slice that GKE could not place."""
+    if shape.multi_host and is_placed_by_policy(shape.accelerator) and not shape.placement_policy:
+        raise Invalid(f"needs a placementPolicy for {shape.topology} in the GpuPool")
+    return replace(
+        shape,
+        latest_driver=shape.devices == "GPU" and selector.get(names.GPU_DRIVER) == "latest",
+        metadata_server=selector.get(names.METADATA_SERVER) == "true",
     )
 
 
