@@ -23,6 +23,7 @@ from gresgate.core.scheduling.policy import Policy
 from gresgate.core.sections import Rule, Section
 from gresgate.core.slurm.loan_settings import LoanSettings
 from gresgate.core.slurm.tenants import Tenant, UserName
+from gresgate.core.workloads.declared import RESOURCE, DeclaredKind
 from gresgate.documents import documents_in
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"
@@ -212,6 +213,7 @@ class Settings(Section):
     pools: PoolSettings = PoolSettings()
     # Those that are no Slurm tenants, and whose whole GPUs come from the agent.
     whole_gpu_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ()
+    workload_kinds: dict[Annotated[str, RESOURCE], DeclaredKind] = {}
 
     rules = (
         Rule(

@@ -6,11 +6,13 @@ import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+from functools import partial
 
 import uvicorn
 from fastapi import APIRouter, FastAPI
 
 from gresgate.certs.keeper import CertificateKeeper
+from gresgate.cluster.dra import read_claims
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.observing import ObservingKube, observing
 from gresgate.cluster.snapshot import Snapshot
@@ -73,7 +75,12 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
         health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, settings))
         pools = snapshot.pools
         admission = webhook_routes(
-            settings, lambda: pools if pools.synced.is_set() else None, answers.answer, snapshot.nodes.get
+            settings,
+            lambda: pools if pools.synced.is_set() else None,
+            answers.answer,
+            snapshot.nodes.get,
+            snapshot.pods.get,
+            partial(read_claims, kube),
         )
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
         # Debug routes take bearer tokens, so they are served over TLS alone.

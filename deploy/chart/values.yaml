@@ -95,9 +95,16 @@ rbac:
     apps: [deployments, replicasets, statefulsets]
     batch: [cronjobs, jobs]
     jobset.x-k8s.io: [jobsets]
-    kubeflow.org: [pytorchjobs]
+    kubeflow.org: [mpijobs, pytorchjobs]
     leaderworkerset.x-k8s.io: [leaderworkersets]
+    ray.io: [rayclusters, rayjobs, rayservices]
+    scheduling.k8s.io: [podgroups, workloads]
     scheduling.x-k8s.io: [podgroups]
+    trainer.kubeflow.org: [trainingruntimes, trainjobs]
+
+# Further kinds of workload whose pods form a gang or share a pool (docs/workloads.md). gresgate may read these too.
+workloadKinds: {}
+  # tfjobs.kubeflow.org: {kind: TFJob, roles: spec.tfReplicaSpecs}
 
 agent:
   enabled: true

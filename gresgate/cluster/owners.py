@@ -1,31 +1,22 @@
-"""Reads the chain of a pod's owners. They are not watched."""
+"""Reads the chain of a pod's owners, and its PodGroup. They are not watched."""
 
 import asyncio
-from typing import NamedTuple
+from contextlib import suppress
 
 import msgspec
 
 from gresgate.core import names
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.records import Metadata, OwnerReference
+from gresgate.core.workloads.lineage import Lineage
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Denied, NotServed
 
 _MAX_OWNERS = 6  # a LeaderWorkerSet's worker has four
 _KEEP_SECONDS = 1  # enough for the pods of one burst to share a read
-
-
-class Lineage(NamedTuple):
-    """A pod's owners, root first.
-
-    There is one link more than owners if the last is gone, or of a kind that gresgate may not read.
-    """
-
-    links: list[OwnerReference]
-    owners: list[Json]
-    pod_group: Json | None
-    orphaned: bool  # an owner is gone or going, and the pod will follow
+_COSCHEDULING = ("scheduling.x-k8s.io/v1alpha1",)
+_GANG_API = tuple(f"scheduling.k8s.io/{version}" for version in ("v1", "v1beta1", "v1alpha3", "v1alpha2", "v1alpha1"))
 
 
 class Owners:
@@ -50,7 +41,7 @@ class Owners:
             owners.insert(0, owner)
             metadata = msgspec.convert(owner["metadata"], Metadata)
             link, orphaned = metadata.controller, orphaned or metadata.deletion_timestamp is not None
-        return Lineage(links, owners, await self._pod_group(pod), orphaned)
+        return Lineage(links, owners, *await self._groups(pod), orphaned)
 
     async def read(self, link: OwnerReference, namespace: str) -> Json | None:
         """Reads whatever object has the owner's name now."""
@@ -62,10 +53,27 @@ class Owners:
             self._recent[uid] = owner
             asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._recent.pop, uid, None)
 
-    async def _pod_group(self, pod: Pod) -> Json | None:
-        if not (name := pod.notes.get(names.POD_GROUP)):
-            return None
-        try:
-            return await self.read(OwnerReference("scheduling.x-k8s.io/v1alpha1", "PodGroup", name), pod.ref.namespace)
-        except (Denied, NotServed):
-            return None
+    async def _groups(self, pod: Pod) -> tuple[Json | None, Json | None]:
+        """Reads the pod's PodGroup, and the Workload of Kubernetes' gang API that describes it."""
+        namespace = pod.ref.namespace
+        if name := pod.notes.get(names.SCHEDULING_GROUP):
+            group = await self._find(_GANG_API, "PodGroup", name, namespace)
+            described_by = _workload_named_in(group["spec"]) if group else ""
+            return group, await self._find(_GANG_API, "Workload", described_by, namespace) if described_by else None
+        if reference := pod.notes.get(names.WORKLOAD_REF):
+            return None, await self._find(_GANG_API, "Workload", reference.partition("/")[0], namespace)
+        if name := pod.notes.get(names.POD_GROUP):
+            return await self._find(_COSCHEDULING, "PodGroup", name, namespace), None
+        return None, None
+
+    async def _find(self, api_versions: tuple[str, ...], kind: str, name: str, namespace: str) -> Json | None:
+        """Reads an object in the first of these versions that the cluster serves."""
+        for api_version in api_versions:
+            with suppress(Denied, NotServed):
+                return await self.read(OwnerReference(api_version, kind, name), namespace)
+        return None
+
+
+def _workload_named_in(spec: Json) -> str:
+    reference = spec.get("workloadRef") or (spec.get("podGroupTemplateRef") or {}).get("workload") or {}
+    return str(reference.get("workloadName", ""))

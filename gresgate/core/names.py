@@ -30,6 +30,20 @@ WARN_SECONDS = "timelimit.gresgate.io/warn-seconds"
 POD_GROUP = "scheduling.x-k8s.io/pod-group"
 LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 LWS_SIZE = "leaderworkerset.sigs.k8s.io/size"
+LWS_WORKER = "leaderworkerset.sigs.k8s.io/worker-index"
+LWS_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
+LWS_SUBGROUP_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/subgroup-exclusive-topology"
+JOB_SET_EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+KUBEFLOW_INDEX = "training.kubeflow.org/replica-index"
+KUBEFLOW_ROLE = "training.kubeflow.org/job-role"
+RAY_GROUP = "ray.io/group"
+KUEUE_TOPOLOGY = tuple(
+    f"kueue.x-k8s.io/podset-{kind}-topology" for kind in ("required", "preferred", "unconstrained", "slice-required")
+)
+BRIDGE_TAINT = "slinky.slurm.net/managed-node"
+# The fields of Kubernetes' own gang API, as keys of a pod's notes. No label or annotation can have such a key.
+SCHEDULING_GROUP, WORKLOAD_REF = ".spec.schedulingGroup", ".spec.workloadRef"
 
 # Written by gresgate alone: an admission policy guards this prefix on pods.
 OWN_PREFIX = "gresgate.io/"
@@ -43,6 +57,7 @@ RUN = "gresgate.io/slurm-run"
 SETBACK = "gresgate.io/slurm-setback"  # Retries: the jobs that the pod has given back
 JOB_MINUTES = "gresgate.io/slurm-timelimit"  # the time limit that its job was last asked for
 STOPS_BY = "gresgate.io/stops-by"  # the warning of its time limit
+CLAIMED = "gresgate.io/claimed-devices"  # the GPUs and slices that another DRA driver hands it
 BRAKE = "gresgate.io/brake"
 TOUCHED = "gresgate.io/touched"
 SLURM_LABEL = SLURM_TAINT = "gresgate.io/slurm"
@@ -65,6 +80,7 @@ NVIDIA_GPU = "nvidia.com/gpu"
 WHOLE_GPUS = (NVIDIA_GPU, "amd.com/gpu")
 SHARED_GPU = "nvidia.com/gpu.shared"
 TPU = "google.com/tpu"
+DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 # The selectors that shape a pool.
 TPU_ACCELERATOR = "cloud.google.com/gke-tpu-accelerator"

@@ -23,7 +23,7 @@ def rendered() -> str:
     values = _section(
         {
             "installation": {"if": {"const": ""}, "else": _TEXT | {"then": installation}},
-            **_keys_of(Settings, "observeOnly", "wholeGpuNamespaces"),
+            **_keys_of(Settings, "observeOnly", "wholeGpuNamespaces", "workloadKinds"),
             "image": _TEXT,
             "imagePullSecrets": _LIST,
             "replicas": _COUNT,

@@ -52,14 +52,14 @@ async def lead(
         Stops(cluster, limits),
         Replacements(cluster, limits),
         PoolTotals(cluster, gate.inventory, providers),
-        DedicatedPools(cluster, gate, settings.installation),
+        DedicatedPools(cluster, gate, settings),
         PoolLifecycle(cluster, providers, gate, settings),
         Zombies(cluster, providers, settings),
         UninstallReport(cluster, slurm, providers.values(), settings.installation),
     ]
     if slurm:
         loops += [
-            Submissions(cluster, slurm, gate),
+            Submissions(cluster, slurm, gate, settings.workload_kinds),
             Grants(cluster, slurm, gate),
             Edits(cluster, slurm),
             Orphans(cluster, slurm),

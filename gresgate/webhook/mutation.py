@@ -13,7 +13,10 @@ from gresgate.webhook.needs import Needs
 
 Json = dict[str, Any]
 
-_TOLERATION = {"key": names.SLURM_TAINT, "operator": "Exists", "effect": "NoSchedule"}
+_TOLERATIONS = (
+    {"key": names.SLURM_TAINT, "operator": "Exists", "effect": "NoSchedule"},
+    {"key": names.BRIDGE_TAINT, "operator": "Exists", "effect": "NoExecute"},  # while slurm-bridge runs beside us
+)
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _OFF_SLURM = msgspec.to_builtins(OFF_SLURM)
 
@@ -35,21 +38,24 @@ def mutated(original: Json, needs: Needs, resource_claim: str) -> Json:
     if needs.job:
         _allow_slurm_nodes(spec)
         metadata.setdefault("annotations", {})[names.NEEDS_JOB] = "true"
-        if _TOLERATION not in spec.setdefault("tolerations", []):
-            spec["tolerations"].append(_TOLERATION)
+        tolerations = spec.setdefault("tolerations", [])
+        tolerations += [each for each in _TOLERATIONS if each not in tolerations]
+        _note_claimed(metadata, needs.claimed)
     if needs.pool:
         metadata.setdefault("annotations", {})[names.NEEDS_POOL] = "true"
-        for label in names.POOL_LABELS.values():
+        # A follower's selector is its controller's doing, and JobSet refuses the pod without it.
+        for label in set(names.POOL_LABELS.values()) - needs.follows_by:
             spec.get("nodeSelector", {}).pop(label, None)  # another workload's, from a copied manifest
     if needs.devices_in:
         _add_resource_claim(spec, resource_claim, needs.devices_in)
     for profile in needs.old_spellings:
-        _rename_resource(spec, names.MIG_PREFIX + profile, names.MIG_PREFIX + usual_spelling(profile))
+        rename_resource(spec, names.MIG_PREFIX + profile, names.MIG_PREFIX + usual_spelling(profile))
     return pod
 
 
-def kept_off_slurm(original: Json) -> Json:
+def kept_off_slurm(original: Json, claimed: tuple[str, ...] = ()) -> Json:
     pod = copy_of(original)
+    _note_claimed(pod.setdefault("metadata", {}), claimed)
     _require(pod.setdefault("spec", {}), "matchExpressions", _OFF_SLURM)
     return pod
 
@@ -86,15 +92,20 @@ def _strip(metadata: Json, spec: Json) -> None:
             del part[key]
     if spec.get("schedulerName") in names.SCHEDULERS:
         spec["schedulerName"] = "default-scheduler"
-    _drop(spec, "schedulingGates", names.GATE)
-    _drop(spec, "resourceClaims", names.CLAIM_REFERENCE)
-    for container in _containers(spec):
-        _drop(container.get("resources", {}), "claims", names.CLAIM_REFERENCE)
+    drop_named(spec, "schedulingGates", names.GATE)
+    drop_named(spec, "resourceClaims", names.CLAIM_REFERENCE)
+    for container in containers_of(spec):
+        drop_named(container.get("resources", {}), "claims", names.CLAIM_REFERENCE)
 
 
-def _drop(parent: Json, key: str, name: str) -> None:
+def drop_named(parent: Json, key: str, name: str) -> None:
     if key in parent:
         parent[key] = [item for item in parent[key] if item.get("name") != name]
+
+
+def _note_claimed(metadata: Json, profiles: tuple[str, ...]) -> None:
+    if profiles:
+        metadata.setdefault("annotations", {})[names.CLAIMED] = ",".join(profiles)
 
 
 def _require(spec: Json, kind: str, requirement: Json) -> None:
@@ -120,19 +131,25 @@ def _allow_slurm_nodes(spec: Json) -> None:
 
 def _add_resource_claim(spec: Json, resource_claim: str, containers: tuple[str, ...]) -> None:
     spec.setdefault("resourceClaims", []).append({"name": names.CLAIM_REFERENCE, "resourceClaimName": resource_claim})
-    for container in _containers(spec):
+    for container in containers_of(spec):
         if container.get("name") in containers:
             reference = {"name": names.CLAIM_REFERENCE, "request": container["name"]}
             container["resources"].setdefault("claims", []).append(reference)
 
 
-def _rename_resource(spec: Json, old: str, new: str) -> None:
-    for container in _containers(spec):
+def add_resource(container: Json, resource: str, number: int) -> None:
+    for part in ("requests", "limits"):
+        asked = container["resources"].setdefault(part, {})
+        asked[resource] = str(count(asked.get(resource, 0)) + number)
+
+
+def rename_resource(spec: Json, old: str, new: str) -> None:
+    for container in containers_of(spec):
         for part in ("requests", "limits"):
             if old in (asked := container.get("resources", {}).get(part, {})):
                 asked[new] = str(count(asked.pop(old)) + count(asked.get(new, 0)))
 
 
-def _containers(spec: Json) -> Iterator[Json]:
+def containers_of(spec: Json) -> Iterator[Json]:
     yield from spec.get("initContainers", ())
     yield from spec.get("containers", ())

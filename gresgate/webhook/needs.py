@@ -15,9 +15,11 @@ from gresgate.core.objects.quantities import amount
 from gresgate.core.objects.timing import warning_asked_in
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
-from gresgate.core.slurm.gangs import is_in_a_group, joins_by_label
+from gresgate.core.slurm.gangs import Counting
 from gresgate.core.slurm.job_settings import read_settings, within_bounds
-from gresgate.core.slurm.tenants import Tenant
+from gresgate.core.workloads.declared import DeclaredKinds
+from gresgate.core.workloads.marks import exclusive_domains, is_in_a_group, is_leader, is_placed_by_kueue
+from gresgate.core.workloads.pod_groups import joins_a_gang
 from gresgate.webhook.job_warnings import job_warnings
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
@@ -32,6 +34,8 @@ class Needs(NamedTuple):
     pool: bool = False
     old_spellings: tuple[str, ...] = ()  # the profiles to rename, so that a quota on the usual name counts them
     whole_gpus_in: tuple[str, ...] = ()  # the containers that get whole GPUs from the agent
+    claimed: tuple[str, ...] = ()  # the profiles of what another DRA driver hands it
+    follows_by: frozenset[str] = frozenset()  # the node labels by which its controller sends it after its leader
 
     @property
     def devices_in(self) -> tuple[str, ...]:
@@ -43,7 +47,12 @@ class Needs(NamedTuple):
 
 
 def needs_of(
-    pod: PodManifest, namespace: str, creator: str, settings: Settings, pools: Iterable[GpuPool] | None = ()
+    pod: PodManifest,
+    namespace: str,
+    creator: str,
+    settings: Settings,
+    pools: Iterable[GpuPool] | None = (),
+    claimed: tuple[str, ...] = (),
 ) -> Needs:
     """Returns what the pod needs, or raises Invalid to refuse it. `pools` is None while they are not known."""
     meta, spec, tenant = pod.metadata, pod.spec, settings.tenant(namespace)
@@ -54,17 +63,18 @@ def needs_of(
     if carved:
         _check_carvable(spec, demand)
     slices_in, whole_gpus_in = _containers_of(carved), _containers_of(whole)
+    if claimed and (carved or whole):
+        raise Invalid("the pod asks for devices from both gresgate's agent and a DRA driver; split it into two pods")
 
-    # Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's.
-    of_daemon_set = creator in _DAEMON_SET_CONTROLLERS and meta.controller and meta.controller.kind == "DaemonSet"
+    of_daemon_set = is_of_a_daemon_set(pod, creator)
     job, pool, warnings = False, False, list[str]()
-    if tenant and not of_daemon_set and gets_job(pod, tenant, demand):
+    if tenant and not of_daemon_set and (claimed or Counting(tenant.all_pods).counts(pod, demand)):
         asked = within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds, spec.priority_class_name)
         warnings += job_warnings(spec, asked, tenant)
         job = True
-    elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools):
+    elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools, settings.workload_kinds):
         pool = True
-    elif any(key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)) for key in meta.labels | meta.annotations):
+    elif _has_job_settings(meta.labels | meta.annotations):
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
         warnings.append(f"gresgate ignores the Slurm annotations, because {why}")
     if job or pool or carved or whole:
@@ -73,12 +83,20 @@ def needs_of(
     # The scheduler ignores only the listed names, so a pod keeps its own where the usual one is not among them.
     listed = settings.mig.profiles
     old = {r.profile for r in carved if (usual := usual_spelling(r.profile)) != r.profile and usual in listed}
-    return Needs(job, slices_in, tuple(warnings), pool, tuple(sorted(old)), whole_gpus_in)
+    follows_by = frozenset(() if not pool or is_leader(meta.labels) else exclusive_domains(meta.annotations))
+    return Needs(job, slices_in, tuple(warnings), pool, tuple(sorted(old)), whole_gpus_in, claimed, follows_by)
 
 
-def gets_job(pod: PodManifest, tenant: Tenant, demand: Demand | None = None) -> bool:
-    """Says whether a tenant's pod gets a Slurm job, unless it is a DaemonSet's. `demand` saves reading it again."""
-    return tenant.all_pods or joins_by_label(pod.metadata.labels) or (demand or demand_of(pod.spec)).wants_devices
+def is_of_a_daemon_set(pod: PodManifest, creator: str) -> bool:
+    """Anyone can write an owner reference, so only the controller's own pods count as a DaemonSet's."""
+    controller = pod.metadata.controller
+    return creator in _DAEMON_SET_CONTROLLERS and controller is not None and controller.kind == "DaemonSet"
+
+
+def _has_job_settings(metadata: Iterable[str]) -> bool:
+    """Leaves out the labels of a gang, which preemption heeds without a job too."""
+    settings = (key for key in metadata if key.startswith((names.SETTINGS_PREFIX, names.BRIDGE_PREFIX)))
+    return any(key not in (names.GANG, names.GANG_SIZE) for key in settings)
 
 
 def _agent_serves(namespace: str, settings: Settings) -> bool:
@@ -115,17 +133,22 @@ def _containers_of(devices: Iterable[SliceRequest]) -> tuple[str, ...]:
     return containers
 
 
-def _needs_pool(pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None) -> bool:
+def _needs_pool(
+    pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None, kinds: DeclaredKinds
+) -> bool:
     """Says whether the pod gets a dedicated pool. One that names a pool that is not ours has chosen already."""
-    spec = pod.spec
+    meta, spec = pod.metadata, pod.spec
     chosen = (spec.node_selector.get(label, names.POOL_PREFIX) for label in names.POOL_LABELS.values())
-    if not all(pool.startswith(names.POOL_PREFIX) for pool in chosen):
+    if not all(pool.startswith(names.POOL_PREFIX) for pool in chosen) or is_placed_by_kueue(meta.annotations):
         return False
-    if not (demand.tpus or (demand.gpus and is_in_a_group(pod.metadata.labels))):
+    # Such a leader takes its workers wherever it goes, so it must wait for their pool, whatever it asks for itself.
+    leads = is_leader(meta.labels) and meta.annotations.get(names.LWS_EXCLUSIVE) in names.POOL_LABELS.values()
+    if not (leads or demand.tpus or (demand.gpus and (joins_a_gang(pod) or is_in_a_group(meta.labels, kinds)))):
         return False
     if pools is None:
         raise Invalid("gresgate has not read the GpuPools yet; try again")
-    if not any(pool.provision_for(namespace, demand) for pool in pools):
+    demands = [demand] if demand.tpus or demand.gpus else [Demand(tpus=1), Demand(gpus=1)]
+    if not any(pool.provision_for(namespace, each) for pool in pools for each in demands):
         return False
     if demand.tpus:
         tpu_slice(spec.node_selector, demand.tpus)

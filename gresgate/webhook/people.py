@@ -14,12 +14,14 @@ from gresgate.core.errors import Invalid
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.pod import job_notes
 from gresgate.core.objects.records import Metadata
+from gresgate.core.slurm.gangs import Counting
 from gresgate.core.slurm.people import CONTROLLERS, People, Request
+from gresgate.core.workloads.lineage import is_template, parts_of
 from gresgate.webhook.mutation import Changed, Json, copy_of
-from gresgate.webhook.needs import gets_job
 
 _BUILT_IN = ("v1", "apps/v1", "batch/v1")
 _HOW_MANY = ("replicas", "parallelism", "suspend")
+_PATCH_MANAGER = "gresgate.io/user"
 
 
 def recorded_on_pod(pod: Json, given: Metadata, sender: str, people: People | None) -> Changed:
@@ -51,7 +53,7 @@ def recorded_on_workload(given: Json, old: Json, sender: str, people: People | N
     `old` is empty for a new workload.
     """
     if sender in CONTROLLERS or (people and people.is_controller(sender)):
-        return Changed(given)
+        return Changed(_handed_down(given, old) if _is_of_a_train_job(given) else given)
     user = before = _recorded_in(old)
     if not old or _what_runs(given) != _what_runs(old):
         user = _user_of_workload(given, sender, people) if people else ""
@@ -60,7 +62,10 @@ def recorded_on_workload(given: Json, old: Json, sender: str, people: People | N
     workload = copy_of(given)
     for template in _templates(workload):
         _record(template, user)
-    return Changed(_without_stray_records(workload), _warnings(before or _recorded_in(given), user))
+    _remove_stray_records(workload)
+    if workload.get("kind") == "TrainJob" and user:
+        _record_in_a_patch(workload["spec"], user)
+    return Changed(workload, _warnings(before or _recorded_in(given), user))
 
 
 def _request(sender: str, metadata: Metadata, owner_names: str = "") -> Request:
@@ -71,7 +76,9 @@ def _request(sender: str, metadata: Metadata, owner_names: str = "") -> Request:
 def _user_of_workload(workload: Json, sender: str, people: People) -> str:
     """Returns the user of a workload that the sender makes or rewrites, or "" if none of its pods would get a job."""
     pods = [msgspec.convert(template, PodManifest) for template in _templates(workload)]
-    if workload.get("kind") == "DaemonSet" or not any(gets_job(pod, people.tenant) for pod in pods):
+    if workload.get("kind") == "TrainJob":
+        pods = [PodManifest()]  # its pods are described elsewhere, and may ask for anything
+    elif workload.get("kind") == "DaemonSet" or not any(_may_get_a_job(pod, people) for pod in pods):
         return ""
     on_top = _annotations(workload).get(names.USER, "")
     requests = [_request(sender, pod.metadata, on_top) for pod in pods]
@@ -79,6 +86,33 @@ def _user_of_workload(workload: Json, sender: str, people: People) -> str:
     if others:
         raise Invalid(f"annotation {names.USER}: the pod templates name {user} and {others[0]}; name one user in all")
     return user
+
+
+def _may_get_a_job(pod: PodManifest, people: People) -> bool:
+    return Counting(people.tenant.all_pods).counts(pod) or bool(pod.spec.dra_requests)
+
+
+def _record_in_a_patch(spec: Json, user: str) -> None:
+    """Records the user of a TrainJob, which has no pod template. A patch annotates the JobSet that it makes."""
+    patches = spec.setdefault("runtimePatches", [])
+    if (ours := next((patch for patch in patches if patch.get("manager") == _PATCH_MANAGER), None)) is None:
+        patches.append(ours := {"manager": _PATCH_MANAGER})
+    ours["trainingRuntimeSpec"] = {"template": {"metadata": {"annotations": {names.RECORDED_USER: user}}}}
+
+
+def _is_of_a_train_job(workload: Json) -> bool:
+    controller = msgspec.convert(workload.get("metadata", {}), Metadata).controller
+    return controller is not None and controller.kind == "TrainJob"
+
+
+def _handed_down(given: Json, old: Json) -> Json:
+    """Puts a TrainJob's user on its JobSet's pod templates, in place of whoever wrote the runtime."""
+    job_set = copy_of(given)
+    user = _recorded_in(old) if old else _annotations(job_set).get(names.RECORDED_USER, "")
+    for template in _templates(job_set):
+        _record(template, user)
+    _remove_stray_records(job_set)
+    return job_set
 
 
 def _record(template: Json, user: str) -> None:
@@ -93,12 +127,11 @@ def _record(template: Json, user: str) -> None:
         del annotations[names.USER]
 
 
-def _without_stray_records(workload: Json) -> Json:
+def _remove_stray_records(workload: Json) -> None:
     """Removes records from all but the pod templates, for some controllers hand a workload's own annotations down."""
-    for part in _parts(workload):
-        if not _is_template(part):
+    for part in parts_of(workload):
+        if not is_template(part):
             _annotations(part).pop(names.RECORDED_USER, None)
-    return workload
 
 
 def _warnings(before: str, user: str) -> tuple[str, ...]:
@@ -115,30 +148,17 @@ def _what_runs(workload: Json) -> object:
 
 
 def _recorded_in(workload: Json) -> str:
-    return next((_annotations(template).get(names.RECORDED_USER, "") for template in _templates(workload)), "")
+    patches = (workload.get("spec") or {}).get("runtimePatches", ()) if workload.get("kind") == "TrainJob" else ()
+    ours = (patch["trainingRuntimeSpec"]["template"] for patch in patches if patch.get("manager") == _PATCH_MANAGER)
+    return next((_annotations(part).get(names.RECORDED_USER, "") for part in (*ours, *_templates(workload))), "")
 
 
 def _settings_in(workload: Json) -> list[dict[str, str]]:
-    return [notes for part in _parts(workload) if (notes := job_notes(_annotations(part)))]
+    return [notes for part in parts_of(workload) if (notes := job_notes(_annotations(part)))]
 
 
 def _templates(workload: Json) -> Iterator[Json]:
-    return filter(_is_template, _parts(workload))
-
-
-def _is_template(part: Json) -> bool:
-    return isinstance(part.get("spec"), dict) and isinstance(part["spec"].get("containers"), list)
-
-
-def _parts(value: Any) -> Iterator[Json]:
-    """Yields every mapping in an object of any kind, down to its pod templates, in an order that no client changes."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _parts(item)
-    elif isinstance(value, dict):
-        yield value
-        for key in () if _is_template(value) else sorted(value.keys() - {"metadata", "status"}):
-            yield from _parts(value[key])
+    return filter(is_template, parts_of(workload))
 
 
 def _annotations(part: Json) -> dict[str, str]:

@@ -6,7 +6,8 @@ from gresgate.core import names
 from gresgate.kube import paths
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
-from gresgate.lab.user import container
+from gresgate.lab.user import User, container
+from tests.support.controllers import create, reference_to
 from tests.support.labs import is_untouched, let_slurm_be_polled, on, slices_seen
 
 pytestmark = pytest.mark.long
@@ -22,24 +23,8 @@ def gang(name, size):
 
 
 def custom(lab, api_version, kind, name, spec, annotations=None):
-    """An object of another project's kind, under a CRD that takes any fields."""
-    (group, version), plural = api_version.split("/"), paths.plural(kind)
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    definition = {
-        "group": group,
-        "scope": "Namespaced",
-        "names": {"kind": kind, "plural": plural},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    crds, collection = (
-        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-        paths.namespaced(api_version, "hpc", plural),
-    )
-    lab.api.create(crds, {"metadata": {"name": f"{plural}.{group}"}, "spec": definition})
-    wait_for(lambda: lab.api.answers(collection), f"{kind} to be served")
-    metadata = {"name": name, "annotations": annotations}
-    made = lab.api.create(collection, {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
-    return [{"apiVersion": api_version, "kind": kind, "name": name, "uid": made["metadata"]["uid"], "controller": True}]
+    manifest = {"apiVersion": api_version, "kind": kind, "metadata": {"annotations": annotations}, "spec": spec}
+    return [reference_to(create(User(lab.api, "hpc"), manifest, name=name))]
 
 
 def create_owned(lab, name, owners, **metadata):

@@ -18,10 +18,10 @@ from gresgate.lab.ports import allot_ports, is_listening
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.inventory import token
 from gresgate.lab.user import User, container
+from tests.support.controllers import EXAMPLES, example
 from tests.support.labs import gresgate, namespace
 
 SHAPE = Shape(slurm_nodes=2, slurm="real", cloud=True)
-EXAMPLES = Path(__file__).parents[2] / "deploy/examples"
 
 
 def shell(lab, script):
@@ -94,10 +94,7 @@ def test_explain_says_what_manifests_would_meet_and_creates_nothing(lab):
     def pod(limits):
         return {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"containers": [container(limits)]}}
 
-    examples = [
-        yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
-        for name in ("slice-deployment", "slurm-gang", "tpu-job")
-    ]
+    examples = [example(name)[-1] for name in ("inference", "slurm-gang", "tpu-job")]
     jobs = [{"name": "workers", "template": {"spec": examples[2]["spec"]}}]
     jobset = {"kind": "JobSet", "metadata": {"name": "set", "namespace": "tpu"}, "spec": {"replicatedJobs": jobs}}
     listed = {
@@ -212,11 +209,16 @@ def test_doctor_finds_each_fault_and_gives_its_fix(lab, tmp_path):
     assert (expired["slurm-token"]["message"], expired["slurm"]["result"]) == ("It has expired", "failure")
 
 
-# The examples for shared nodes run in test_shared_inspection.py, whose lab has such a node.
-@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.iterdir() if not path.match("shared-*")))
-def test_an_example_runs(lab, example):
-    spec = list(yaml.safe_load_all((EXAMPLES / example).read_text()))[-1]["spec"]
-    assert shell(lab, f"kubectl apply -f {EXAMPLES / example}").returncode == 0
+def is_tried_elsewhere(name):
+    """Says whether another lab's tests read the example, which then needs that lab's nodes or a controller's part."""
+    others = (path for path in Path(__file__).parent.glob("test_*.py") if path.name != Path(__file__).name)
+    return any(f'example("{name}")' in path.read_text() for path in others)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.iterdir() if not is_tried_elsewhere(path.stem)))
+def test_an_example_runs(lab, name):
+    spec = example(name)[-1]["spec"]
+    assert shell(lab, f"kubectl apply -f {EXAMPLES / name}.yaml").returncode == 0
 
     def running():
         pods = lab.api.items(paths.PODS, fieldSelector="status.phase=Running,spec.schedulerName=gresgate")

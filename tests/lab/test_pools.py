@@ -11,6 +11,8 @@ from gresgate.lab.install import gpu_pool
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container, tpu_pod
+from tests.support import controllers
+from tests.support.controllers import create, delete, example
 from tests.support.labs import clear, namespace
 
 SHAPE = Shape(mig_nodes=0, cloud=True, values={"pools": {"deleteAfterSeconds": 1, "devicesSeconds": 4}})
@@ -50,8 +52,7 @@ def pods_of(user, job, count):
 
 
 def pools_under(user, job, count):
-    nodes = [user.until_ready(name)["spec"]["nodeName"] for name in pods_of(user, job, count)]
-    return {node.rsplit("-", 2)[0] for node in nodes}
+    return pools_of(user, pods_of(user, job, count))
 
 
 def delete_job(user, name):
@@ -253,3 +254,51 @@ def test_a_pool_says_which_stray_pod_keeps_it(lab, tpu):
     tpu.create("stray", {}, nodeName=node)
     delete_job(tpu, "train")
     wait_for(lambda: "pod tpu/stray keeps it" in lab.api.items(paths.POOL_CLAIMS)[0]["status"]["message"], "its name")
+
+
+def pools_of(user, pods):
+    return {user.until_ready(name)["spec"]["nodeName"].rsplit("-", 2)[0] for name in pods}
+
+
+def test_a_job_set_with_exclusive_topology_gets_a_pool_for_each_slice_and_restarts_onto_them(lab, tpu):
+    job_set = create(tpu, *example("jobset-tpu"))
+
+    def start():
+        return [pools_of(tpu, controllers.exclusive_job_of_set(tpu, job_set, "slice", index)) for index in (0, 1)]
+
+    first, second = start()
+    for index in (0, 1):
+        delete_job(tpu, f"multislice-slice-{index}")
+    wait_for(lambda: not tpu.pods(), "the first attempt to go")
+    assert start() == [first, second]
+    assert sorted(tpu.creations()) == sorted([*first, *second])
+    delete(tpu, job_set)
+
+
+def test_a_follower_that_names_another_workloads_pool_gets_none(lab, tpu):
+    selector = {names.POOL_LABELS["GKE"]: "gg-of-another"}
+    annotations = {names.JOB_SET_EXCLUSIVE: names.POOL_LABELS["GKE"]}
+    tpu.create("follower", {}, {names.COMPLETION_INDEX: "1"}, annotations, **tpu_pod("2x2", **selector))
+    tpu.until_waiting("follower", Reason.POOL_NOT_ALLOWED, "gg-of-another, which is another workload's")
+    assert tpu.creations() == []
+
+
+def test_a_leader_without_tpus_waits_for_its_workers_pool_and_takes_them_there(lab, tpu):
+    (manifest,) = example("leaderworkerset")
+    manifest["metadata"]["annotations"] = {names.LWS_EXCLUSIVE: names.POOL_LABELS["GKE"]}
+    leader = {"spec": {"containers": [container({"cpu": 1})]}}
+    manifest["spec"]["leaderWorkerTemplate"] |= {"leaderTemplate": leader, "workerTemplate": {"spec": tpu_pod("2x4")}}
+    lws = create(tpu, manifest)
+    assert [*pools_of(tpu, controllers.group_of_set(tpu, lws))] == tpu.creations()
+    assert [pool["initialNodeCount"] for pool in lab.cloud_pools()] == [2]
+    delete(tpu, lws)
+
+
+def test_an_mpi_job_and_a_ray_cluster_get_pools_that_hold_all_their_workers(lab, tpu):
+    user = provisioning(lab, "gang", [H100])
+    job, cluster = create(user, *example("mpijob")), create(user, *example("raycluster"))
+    workers = controllers.pods_of_role(user, job, "Worker"), controllers.ray_workers(user, cluster, [0, 1])
+    assert [len(pools_of(user, each)) for each in workers] == [1, 1]
+    assert [pool["initialNodeCount"] for pool in lab.cloud_pools()] == [2, 2]
+    for owner in (job, cluster):
+        delete(user, owner)

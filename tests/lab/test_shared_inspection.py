@@ -1,10 +1,8 @@
 """Shared GPUs as users meet them: admission, explain, status, the page and the way out, which the last test takes."""
 
 import json
-from pathlib import Path
 
 import pytest
-import yaml
 from playwright.sync_api import expect
 
 from gresgate.core import names
@@ -15,6 +13,7 @@ from gresgate.lab.plan import POOL_LABEL, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User
 from tests.lab.test_page import page  # noqa: F401
+from tests.support.controllers import example
 from tests.support.labs import gpu_node, gresgate, patch_node
 from tests.support.shared_nodes import GPU, LARGE, NODE, SMALL, gpus_of, is_whole_and_unused, run, stopped
 
@@ -22,16 +21,11 @@ pytestmark = pytest.mark.long
 
 VALUES = {"slurm": {"loans": {"idleSeconds": 1, "maxGpus": 1}}, "wholeGpuNamespaces": ["mig"]}
 SHAPE = Shape(slurm_nodes=0, shared_nodes=1, gpus=3, values=VALUES)
-EXAMPLES = Path(__file__).parents[2] / "deploy/examples"
 OUTSIDE = "mig-0"
 
 
 def report(lab, *words):
     return json.loads(gresgate(lab, *words, "-o", "json").stdout)
-
-
-def example(name):
-    return list(yaml.safe_load_all((EXAMPLES / f"{name}.yaml").read_text()))
 
 
 @pytest.fixture(scope="module", autouse=True)

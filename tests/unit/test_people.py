@@ -79,3 +79,24 @@ def job_set(user="", command="train", **spec):
 def test_a_template_records_whoever_decided_what_it_runs(new, old, people, user):
     (job,) = recorded_on_workload(new, old, "bob", people).manifest["spec"]["replicatedJobs"]
     assert job["template"]["spec"]["template"]["metadata"]["annotations"].get(names.RECORDED_USER) == user
+
+
+def train_job(*users):
+    forged = ({"template": {"metadata": {"annotations": {names.RECORDED_USER: user}}}} for user in users)
+    patches = [{"manager": f"example.com/{n}", "trainingRuntimeSpec": spec} for n, spec in enumerate(forged)]
+    return {"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob", "spec": {"runtimePatches": patches}}
+
+
+@pytest.mark.parametrize(("people", "users"), [(PEOPLE, [None, "bob"]), (None, [None])])
+def test_a_train_job_passes_on_its_maker_and_no_forged_user(people, users):
+    stored = recorded_on_workload(train_job("alice"), {}, "bob", people).manifest
+    templates = (patch["trainingRuntimeSpec"]["template"] for patch in stored["spec"]["runtimePatches"])
+    assert [template["metadata"]["annotations"].get(names.RECORDED_USER) for template in templates] == users
+    assert recorded_on_workload(stored, stored, "carol", people).manifest == stored
+
+
+def test_a_train_jobs_user_replaces_that_of_its_runtimes_author():
+    owner = {"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob", "name": "it", "controller": True}
+    made = job_set("alice") | {"metadata": {"annotations": {names.RECORDED_USER: "bob"}, "ownerReferences": [owner]}}
+    (job,) = recorded_on_workload(made, {}, JOB_CONTROLLER, PEOPLE).manifest["spec"]["replicatedJobs"]
+    assert job["template"]["spec"]["template"]["metadata"]["annotations"] == {names.RECORDED_USER: "bob"}

@@ -22,6 +22,7 @@ from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.dedicated_pools import wanted_pool
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.machines import Machines
+from gresgate.core.workloads.lineage import Lineage
 from gresgate.lab.user import tpu_pod
 
 SLICE = PoolShape("TPU", "ct5p-hightpu-4t", "tpu-v5p-slice", 4, 2, "2x2x2", multi_host=True)
@@ -122,8 +123,16 @@ def test_order_secure_boot_a_fallback_and_another_version_are_no_drift():
 
 def pool_for(root_uid, job_name, job_uid):
     links = [OwnerReference("v1", "JobSet", "set", root_uid), OwnerReference("batch/v1", "Job", job_name, job_uid)]
-    owners = [{"kind": "JobSet"}, {"kind": "Job", "spec": {"parallelism": 2}}]
-    return workload_of(pod_of(tpu_pod("2x4")), links, owners, None, "prod").pool
+    job = {"spec": {"parallelism": 2, "template": {"spec": tpu_pod("2x4")}}}
+    owners = [
+        {
+            "kind": "JobSet",
+            "metadata": {"name": "set", "uid": root_uid},
+            "spec": {"replicatedJobs": [{"template": job}]},
+        },
+        {"kind": "Job", "metadata": {"name": job_name, "uid": job_uid}, **job},
+    ]
+    return workload_of(pod_of(tpu_pod("2x4")), Lineage(links, owners), "prod", {}, lambda _: True).pool
 
 
 def test_a_restart_keeps_each_jobs_pool_and_two_workloads_never_share_one():

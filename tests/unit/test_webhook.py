@@ -59,7 +59,7 @@ async def test_a_second_call_after_another_webhook_added_containers_leaves_one_o
     pod["spec"]["containers"].insert(0, container({"cpu": 1}, "istio-proxy"))
     pod["spec"]["initContainers"] = [container(SMALL, "warm-up")]
     spec = (await admitted(pod, "hpc"))["spec"]
-    assert [len(spec[key]) for key in ("schedulingGates", "resourceClaims", "tolerations")] == [1, 1, 1]
+    assert [len(spec[key]) for key in ("schedulingGates", "resourceClaims", "tolerations")] == [1, 1, 2]
     users = {c["name"]: c["resources"].get("claims") for c in spec["containers"] + spec["initContainers"]}
     assert users == {
         "istio-proxy": None,
@@ -172,3 +172,10 @@ async def test_whole_gpus_that_the_agent_cannot_hand_out_are_refused(pod, namesp
 async def test_slurm_annotations_that_have_no_effect_get_a_warning():
     pod = manifest(SMALL, metadata={"annotations": {"slurm.gresgate.io/qos": "high"}})
     assert "mig is no Slurm tenant" in (await review(pod))["warnings"][0]
+
+
+async def test_like_pods_of_a_kueue_pod_group_have_one_role_whatever_their_claims_are_called():
+    group = {"labels": {"kueue.x-k8s.io/pod-group-name": "group"}}
+    pods = [await admitted(manifest(SMALL, metadata=group, nodeSelector={"zone": zone})) for zone in "aab"]
+    first, second, other = (pod["metadata"]["annotations"]["kueue.x-k8s.io/role-hash"] for pod in pods)
+    assert first == second != other

@@ -21,6 +21,10 @@
 - name: asks-for-a-gpu
   expression: >-
     {{- include "gresgate.jobless.asks" "^(nvidia[.]com/(gpu$|gpu[.]shared$|mig-)|amd[.]com/gpu$)" | nindent 4 }}
+{{ include "gresgate.jobless.hasNoJob" . }}
+{{- end }}
+
+{{- define "gresgate.jobless.hasNoJob" -}}
 # Only the webhook can give a pod our scheduler, which by itself keeps the agent's devices off Slurm's nodes.
 - name: has-no-job
   expression: >-
@@ -31,4 +35,10 @@
   expression: >-
     !('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({})
       && 'system:nodes' in request.userInfo.?groups.orValue([]))
+{{- end }}
+
+{{/* Says whether the pod asks another DRA driver for devices. Only the webhook can find out which. */}}
+{{- define "gresgate.jobless.claims" -}}
+(object.spec.?resourceClaims.orValue([]).exists(claim, claim.name != 'gresgate-mig')
+  || {{ include "gresgate.jobless.asks" "^deviceclass[.]resource[.]kubernetes[.]io/" | indent 2 | trim }})
 {{- end }}

@@ -17,7 +17,17 @@
   object.?spec.?leaderWorkerTemplate.?leaderTemplate, object.?spec.?leaderWorkerTemplate.?workerTemplate]
   + object.?spec.?replicatedJobs.orValue([]).map(job, job.?template.?spec.?template)
   + object.?spec.?pytorchReplicaSpecs.orValue({}).map(role, object.spec.pytorchReplicaSpecs[role].?template)
+  + object.?spec.?mpiReplicaSpecs.orValue({}).map(role, object.spec.mpiReplicaSpecs[role].?template)
 ).filter(template, template.?spec.?containers.hasValue()).map(template, template.value())
+{{- end }}
+
+{{/* Says whether a Ray workload, a TrainJob or a runtime bears a record where its controller would hand it on. */}}
+{{- define "gresgate.people.bearsARecord" -}}
+[object.?spec, object.?spec.?rayClusterSpec, object.?spec.?rayClusterConfig].exists(spec,
+  ([spec.?headGroupSpec.?template, spec.?template, spec.?submitterPodTemplate]
+    + spec.?workerGroupSpecs.orValue([]).map(group, group.?template)
+    + spec.?runtimePatches.orValue([]).map(patch, patch.?trainingRuntimeSpec.?template)
+  ).exists(template, 'gresgate.io/slurm-user' in template.?metadata.?annotations.orValue({})))
 {{- end }}
 
 {{/* Takes "labels" or "annotations", and says whether an update changes a Slurm setting among them. */}}
@@ -52,7 +62,7 @@
       resources: [daemonsets, deployments, replicasets, statefulsets]
       operations: [CREATE, UPDATE]
     - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs, jobs], operations: [CREATE, UPDATE]}
-    {{- range $group, $resources := omit ((.Values.rbac).owners | default dict) "apps" "batch" "scheduling.x-k8s.io" }}
+    {{- range $group, $resources := omit (include "gresgate.owners" . | fromJson) "apps" "batch" "scheduling.k8s.io" "scheduling.x-k8s.io" }}
     {{- with $resources }}
     - {apiGroups: [{{ quote $group }}], apiVersions: ["*"], resources: {{ toJson . }}, operations: [CREATE, UPDATE], scope: Namespaced}
     {{- end }}
@@ -73,13 +83,15 @@
     - name: makes-pods-with-jobs-or-bears-a-record
       expression: >-
         request.namespace in {{ $everyPod }}
+        || {{ include "gresgate.people.bearsARecord" . | indent 8 | trim }}
         || [{{ include "gresgate.people.templates" . | indent 8 | trim }}].exists(templates,
           templates.exists(template, 'gresgate.io/slurm-user' in template.?metadata.?annotations.orValue({}))
           || request.namespace in {{ $people }} && (!(request.resource.group in ['', 'apps', 'batch']) || templates.exists(template,
             template.?metadata.?labels.orValue({}).exists(key, key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group'])
+            || ['resourceClaims', 'schedulingGroup', 'workloadRef'].exists(field, field in template.spec)
             || (template.spec.containers + template.spec.?initContainers.orValue([])).exists(c,
               [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked, asked.exists(name,
-                name.startsWith('nvidia.com/mig-') || name in ['nvidia.com/gpu', 'amd.com/gpu']))))))
+                name.matches('^(nvidia[.]com/(gpu$|mig-)|amd[.]com/gpu$|deviceclass[.]resource[.]kubernetes[.]io/)')))))))
 {{- /* It is there with no tenant too, so that the first one needs no new webhook, and so no new CA bundle. */}}
 {{ include "gresgate.people.webhook" (dict "name" "pod-edits" "Values" .Values "Release" .Release) }}
   rules:

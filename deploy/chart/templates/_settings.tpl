@@ -36,3 +36,13 @@
 {{- $file := or .Values.slurm.keyFile .Values.slurm.tokenFile "" | toString }}
 {{- if eq (dir $file) "/etc/gresgate-slurm" }}{{ .Values.slurmSecret }}{{ end }}
 {{- end }}
+
+{{/* Gives, in JSON, the resources of each API group that own pods: rbac.owners and workloadKinds together. */}}
+{{- define "gresgate.owners" -}}
+{{- $owners := deepCopy ((.Values.rbac).owners | default dict) }}
+{{- range $name, $_ := .Values.workloadKinds }}
+{{- $parts := splitn "." 2 $name }}
+{{- $_ := set $owners $parts._1 (append (get $owners $parts._1 | default list) $parts._0 | uniq) }}
+{{- end }}
+{{- toJson $owners }}
+{{- end }}

@@ -42,6 +42,9 @@ data:
     {{- with .Values.wholeGpuNamespaces }}
     wholeGpuNamespaces: {{ toJson . }}
     {{- end }}
+    {{- with .Values.workloadKinds }}
+    workloadKinds: {{ toJson . }}
+    {{- end }}
     {{- with .Values.slurm }}
     slurm: {{ toJson . }}
     {{- end }}

@@ -29,6 +29,9 @@ rules:
   - {apiGroups: [gresgate.io], resources: [gpunodes, nodepoolclaims], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [gresgate.io], resources: [gpupools/status, nodepoolclaims/status], verbs: [patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create]}
+  {{- if .Values.slurm }}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaimtemplates], verbs: [get]}
+  {{- end }}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [update]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
@@ -37,7 +40,7 @@ rules:
     resourceNames: [gresgate]
     verbs: [list, watch, patch]
   {{- if or .Values.slurm $provisions }}
-  {{- range $group, $resources := .Values.rbac.owners }}
+  {{- range $group, $resources := include "gresgate.owners" . | fromJson }}
   - {apiGroups: [{{ quote $group }}], resources: {{ toJson $resources }}, verbs: [get]}
   {{- end }}
   {{- end }}

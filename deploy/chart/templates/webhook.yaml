@@ -32,6 +32,10 @@ webhooks:
     {{- if include "gresgate.on" $tenant.allPods }}{{ $everyPod = append $everyPod $namespace }}{{ end }}
     {{- end }}
     {{- $everyGpuPod := concat $tenants (include "gresgate.namespaces" .Values.wholeGpuNamespaces | fromJsonArray) | default list }}
+    {{- $membership := list "slurm.gresgate.io/gang" "scheduling.x-k8s.io/pod-group" "leaderworkerset.sigs.k8s.io/group-key"
+      "batch.kubernetes.io/job-completion-index" "training.kubeflow.org/replica-index" "training.kubeflow.org/job-role" "ray.io/group" }}
+    {{- range .Values.workloadKinds }}{{ with .label }}{{ $membership = append $membership . }}{{ end }}{{ end }}
+    {{- $joinsAGang := "(has(object.spec.schedulingGroup) || has(object.spec.workloadRef))" }}
     matchConditions:
       - name: not-a-mirror-pod
         expression: "!('kubernetes.io/config.mirror' in object.metadata.?annotations.orValue({}))"
@@ -42,15 +46,32 @@ webhooks:
             [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked, asked.exists(name,
               name.startsWith('nvidia.com/mig-') || name == 'google.com/tpu'
               || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && (request.namespace in {{ toJson $everyGpuPod }}
-                || object.metadata.?labels.orValue({}).exists(key, key in [
-                  'slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group', 'leaderworkerset.sigs.k8s.io/group-key',
-                  'batch.kubernetes.io/job-completion-index', 'training.kubeflow.org/replica-index']))))))
-          || (request.namespace in {{ toJson $tenants }} && object.metadata.?labels.orValue({}).exists(key,
-            key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group']))
+                || {{ $joinsAGang }}
+                || object.metadata.?labels.orValue({}).exists(key, key in {{ toJson $membership }}))))))
+          || (request.namespace in {{ toJson $tenants }} && ({{ $joinsAGang }}
+            || {{ include "gresgate.jobless.claims" . | indent 12 | trim }}
+            || object.metadata.?labels.orValue({}).exists(key,
+              key in ['slurm.gresgate.io/gang', 'scheduling.x-k8s.io/pod-group'])))
+          || object.metadata.?annotations[?'leaderworkerset.sigs.k8s.io/exclusive-topology'].orValue('') in [
+            'cloud.google.com/gke-nodepool', 'node.cluster.x-k8s.io/gresgate-pool']
           || {{ include "gresgate.schedules" "object" }}
           || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
           || object.spec.?resourceClaims.orValue([]).exists(claim,
             claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))
+  # Kueue copies a pod's claim into its Workload, and would then never admit it.
+  - name: kueue-workloads.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: {{ if include "gresgate.on" .Values.observeOnly }}Ignore{{ else }}Fail{{ end }}
+    clientConfig: {{ include "gresgate.route" (list . "/kueue-workloads") }}
+    rules:
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], resources: [workloads], operations: [CREATE, UPDATE]}
+    matchConditions:
+      # Kueue allows no change once it has reserved quota.
+      - name: waits-with-our-claim
+        expression: >-
+          !object.?status.?admission.hasValue() && object.spec.?podSets.orValue([]).exists(podSet,
+            podSet.?template.?spec.?resourceClaims.orValue([]).exists(claim, claim.name == 'gresgate-mig'))
   {{- if and .Values.slurm (not (include "gresgate.on" .Values.observeOnly)) }}
   # This is called only for a pod that the replica above left without its job, and refuses it.
   - name: unknown-tenant.gresgate.io
@@ -89,6 +110,35 @@ webhooks:
     namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
     matchConditions:
       {{- include "gresgate.jobless.conditions" . | nindent 6 }}
+  - name: claims-off-slurm.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # No policy can see what a claim asks for, so this one fails closed.
+    failurePolicy: {{ if include "gresgate.on" .Values.observeOnly }}Ignore{{ else }}Fail{{ end }}
+    reinvocationPolicy: IfNeeded
+    clientConfig: {{ include "gresgate.route" (list . "/keep-off-slurm") }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
+    matchConditions:
+      - name: asks-another-dra-driver
+        expression: >-
+          {{- include "gresgate.jobless.claims" . | nindent 10 }}
+      {{- include "gresgate.jobless.hasNoJob" . | nindent 6 }}
+  - name: claim-reservations.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # It is a second check, and is asked about every node's GPUs. So an outage of gresgate must not stop it.
+    failurePolicy: Ignore
+    clientConfig: {{ include "gresgate.route" (list . "/claim-reservations") }}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
+    namespaceSelector: {{ include "gresgate.jobless.namespaces" . }}
+    matchConditions:
+      - name: reserves-gpus
+        expression: >-
+          object.?status.?allocation.?devices.?results.orValue([]).exists(result, result.driver in ['gpu.nvidia.com', 'gpu.amd.com'])
+          && object.status.?reservedFor != oldObject.?status.?reservedFor
   - name: job-settings.gresgate.io
     admissionReviewVersions: [v1]
     sideEffects: None

@@ -19,7 +19,7 @@ from gresgate.core.mig.gpu_node import (
 )
 from gresgate.core.objects.demand import Demand, SliceRequest
 from gresgate.core.objects.node import Node
-from gresgate.core.objects.pod import Grant, Pod, PodRef
+from gresgate.core.objects.pod import Grant, JobMembership, Pod, PodRef
 from gresgate.core.objects.records import Metadata
 from gresgate.core.scheduling.candidate_nodes import candidates_for
 from gresgate.core.scheduling.plan import Plan
@@ -54,7 +54,7 @@ class Planner:
         """Runs the pod's own job, which holds no GPU, on the first of the nodes that gresgate would let it have."""
         demand = Demand(slices=tuple(SliceRequest(profile, ()) for profile in request.slices))
         pod = Pod(PodRef("", "", str(number)), created=number, demand=demand, claim="-", needs_job=True)
-        node = min(candidates_for([pod], 1, False, self.nodes, self._cluster, now=0).tightest)
+        node = min(candidates_for([pod], JobMembership(pod.key, ""), self.nodes, self._cluster, now=0).tightest)
         if not self._bind(pod, node, now):
             self._state.update_pod(pod, True, now)
             self._state.await_loan(Borrower(pod, _NO_TIME_LIMIT, node))

@@ -36,6 +36,7 @@ class Demand(Record, frozen=True, cache_hash=True):
     shared_gpus: int = 0  # time-sliced, which no Slurm job can stand for
     memory: int = 0  # in bytes, as the scheduler counts it
     whole_gpus: tuple[SliceRequest, ...] = ()  # `gpus` one by one, if the agent could hand them all out
+    claimed: tuple[str, ...] = ()  # the profile of each slice or whole GPU that another DRA driver hands out
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -43,7 +44,7 @@ class Demand(Record, frozen=True, cache_hash=True):
 
     @property
     def wants_devices(self) -> bool:
-        return bool(self.gpus or self.slices)
+        return bool(self.gpus or self.slices or self.claimed)
 
     def spell_slices(self) -> str:
         if self.whole_gpus and not self.slices:
@@ -62,21 +63,25 @@ def demand_of(spec: PodSpec) -> Demand:
 
 def _demand(asking: bytes) -> Demand:
     spec = msgspec.json.decode(asking, type=PodSpec)
-    gpus = sum(math.ceil(_total(spec, name)) for name in names.WHOLE_GPUS)
+    gpus = sum(total_of(spec, name) for name in names.WHOLE_GPUS)
     are_all_nvidias = 0 < gpus == _total(spec, names.NVIDIA_GPU) <= MAX_SLICES
     return Demand(
         millicpus=math.ceil(_total(spec, "cpu") * 1000),
         mebibytes=mebibytes(_total(spec, "memory")),
         gpus=gpus,
         slices=_slices(spec),
-        tpus=math.ceil(_total(spec, names.TPU)),
-        shared_gpus=math.ceil(_total(spec, names.SHARED_GPU)),
-        memory=math.ceil(_total(spec, "memory")),
+        tpus=total_of(spec, names.TPU),
+        shared_gpus=total_of(spec, names.SHARED_GPU),
+        memory=total_of(spec, "memory"),
         whole_gpus=_devices(spec, _whole_gpus) if are_all_nvidias else (),
     )
 
 
 _remembered = lru_cache(maxsize=1024)(_demand)
+
+
+def total_of(spec: PodSpec, resource: str) -> int:
+    return math.ceil(_total(spec, resource))
 
 
 def _total(spec: PodSpec, resource: str) -> Fraction:

@@ -3,10 +3,11 @@
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import field
+from msgspec.structs import astuple
 
 from gresgate.core import names
 from gresgate.core.objects.constraints import AntiAffinity, Constraints, PodSelector, Spread
@@ -48,6 +49,32 @@ class ClaimReference(Record, frozen=True):
     name: str = ""
     resource_claim_name: str = ""
     resource_claim_template_name: str = ""
+
+    @property
+    def request(self) -> "DraRequest":
+        if self.resource_claim_name:
+            return DraRequest("ResourceClaim", self.resource_claim_name)
+        return DraRequest("ResourceClaimTemplate", self.resource_claim_template_name)
+
+
+class DraRequest(NamedTuple):
+    """Something through which a pod asks a DRA driver other than ours for devices."""
+
+    kind: Literal["ResourceClaim", "ResourceClaimTemplate", "DeviceClass"]
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+
+class _SchedulingGroup(Record, frozen=True):
+    pod_group_name: str = ""
+
+
+class _WorkloadReference(Record, frozen=True):
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
 
 
 class _Required(Record, frozen=True):
@@ -138,6 +165,22 @@ class PodSpec(Record, frozen=True):
     volumes: tuple[_Volume, ...] = ()
     priority_class_name: str = ""
     preemption_policy: str = ""
+    scheduling_group: _SchedulingGroup | None = None
+    workload_ref: _WorkloadReference | None = None  # what Kubernetes 1.35 has in its place
+
+    @property
+    def gang_notes(self) -> dict[str, str]:
+        """The group that it has joined through Kubernetes' own gang API."""
+        if self.scheduling_group:
+            return {names.SCHEDULING_GROUP: self.scheduling_group.pod_group_name}
+        return {names.WORKLOAD_REF: "/".join(astuple(self.workload_ref))} if self.workload_ref else {}
+
+    @property
+    def dra_requests(self) -> list[DraRequest]:
+        claims = (claim.request for claim in self.resource_claims if claim.name != names.CLAIM_REFERENCE)
+        asked = (name for container in (*self.init_containers, *self.containers) for name in container.resources.asked)
+        classes = (name.partition("/")[2] for name in asked if name.startswith(names.DEVICE_CLASS_PREFIX))
+        return list(dict.fromkeys((*claims, *(DraRequest("DeviceClass", name) for name in classes))))
 
     @property
     def lasting(self) -> tuple[Container, ...]:

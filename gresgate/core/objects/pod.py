@@ -5,12 +5,13 @@ from functools import lru_cache
 from typing import Self, TypeVar
 
 import msgspec
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.constraints import Constraints, Labels
-from gresgate.core.objects.demand import Demand, SliceRequest, demand_of
+from gresgate.core.objects.demand import MAX_SLICES, Demand, SliceRequest, demand_of
 from gresgate.core.objects.manifest import PodManifest, PodSpec
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.records import OwnerReference, Record, interned
@@ -21,10 +22,19 @@ _T = TypeVar("_T", bound=Hashable)
 _Wishes = tuple[Demand, NodeRules, Constraints, tuple[str, ...]]  # the last are the scheduling gates
 _LONGEST_BACK_OFF, _NODES_AVOIDED, _FIRST_AVOIDED_SECONDS = 300, 16, 30
 _LONGEST_REMEMBERED = 4096
-_GANG_KEYS = (names.POD_GROUP, names.LWS_GROUP, names.LWS_SIZE)
+_GANG_KEYS = frozenset(
+    (
+        names.POD_GROUP,
+        names.LWS_GROUP,
+        names.LWS_SIZE,
+        names.LWS_EXCLUSIVE,
+        names.LWS_SUBGROUP_EXCLUSIVE,
+        *names.KUEUE_TOPOLOGY,
+    )
+)
 _LABELS_OF_ONE_POD = (
     "apps.kubernetes.io/pod-index",
-    "batch.kubernetes.io/job-completion-index",
+    names.COMPLETION_INDEX,
     "statefulset.kubernetes.io/pod-name",
 )
 
@@ -38,6 +48,13 @@ class PodRef(Record, frozen=True):
         return f"{self.namespace}/{self.name}"
 
 
+class Followers(Record, frozen=True):
+    """The pods that are made once their leader is bound, and must go to the leader's domain."""
+
+    topology_key: str
+    nodes: int
+
+
 class JobMembership(Record, frozen=True, omit_defaults=False):
     """A pod's place in a Slurm job. It is stored on the pod, so its keys keep their spelling."""
 
@@ -48,6 +65,7 @@ class JobMembership(Record, frozen=True, omit_defaults=False):
     seats: int = 1  # the job's node count
     shape: NodeResources = NodeResources()  # what the job holds on each node
     v: int = names.FORMAT
+    followers: Followers | UnsetType = UNSET
 
 
 class Run(Record, frozen=True, omit_defaults=False):
@@ -148,6 +166,8 @@ class Pod(Record, frozen=True):
     def of(cls, manifest: PodManifest) -> Self:
         meta, spec, status = manifest.metadata, manifest.spec, manifest.status
         demand, rules, constraints, gates = _wishes_of(spec, meta.namespace)
+        if claimed := meta.annotations.get(names.CLAIMED):
+            demand = interned(replace(demand, claimed=tuple(claimed.split(",")[:MAX_SLICES])))
         waiting = status.condition(names.ADMITTED, "False")
         refusal = status.condition("PodScheduled", "False")
         doomed = status.condition("DisruptionTarget", "True")
@@ -177,7 +197,7 @@ class Pod(Record, frozen=True):
             disruption=(doomed.reason, doomed.message) if doomed else None,
             needs_job=needs_job,
             controller=interned(meta.controller) if ours or movable else None,
-            notes=job_notes(meta.labels | meta.annotations) if ours else {},
+            notes=job_notes(meta.labels | meta.annotations) | spec.gang_notes if ours else {},
             deadline_seconds=spec.active_deadline_seconds,
             job=int(job) if job.isdecimal() else None,
             ticket=_read(meta.annotations.get(names.TICKET), JobMembership),

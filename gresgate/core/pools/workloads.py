@@ -2,13 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gresgate.core import names
+from gresgate.core.objects.demand import Demand
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.records import OwnerReference
-from gresgate.core.slurm.gangs import Object, pods_together, reading_sizes
+from gresgate.core.slurm.job_settings import read_settings
+from gresgate.core.workloads.declared import DeclaredKinds
+from gresgate.core.workloads.kinds import members_of
+from gresgate.core.workloads.lineage import Lineage, Object, manifest_of, reading_sizes
+from gresgate.core.workloads.pod_groups import joined_gang
 
 _READABLE, _DIGEST = 22, 12  # with the prefix and a hyphen, within GKE's 40 characters
 
@@ -18,29 +25,47 @@ class PoolWorkload(NamedTuple):
 
     pool: str
     owner: OwnerReference | None  # the root, if there is one that can be watched for its end
-    width: int
+    width: int  # 0 if none of them asks for a GPU or a TPU
+    largest: Pod | None = None  # from a template, if the pod that was asked about is smaller than some yet to come
 
 
 def workload_of(
-    pod: Pod, links: Sequence[OwnerReference], owners: Sequence[Object], pod_group: Object | None, installation: str
+    pod: Pod, lineage: Lineage, installation: str, declared: DeclaredKinds, gets_pool: Callable[[Demand], bool]
 ) -> PoolWorkload:
     """Returns the workload whose pool the pod shares.
 
-    `links` lead from the root down to the pod, and `owners` are those that could be read. The root's UID keeps
-    workloads apart. The child goes by its name, for a restart gives it a new UID.
+    The root owner's UID keeps workloads apart. A part of it goes by its name, for a restart gives it a new UID.
+    `gets_pool` says whether a pod of this namespace that asks for so much would get one.
     """
+    links, settings = lineage.links, read_settings(pod.notes)
     with reading_sizes():
-        gang, width = pods_together(pod.notes, owners, pod_group)
-    if gang:
-        return PoolWorkload(pool_name(installation, gang.rpartition("/")[2], pod.ref.namespace, gang), None, width)
-    if not links:
-        return PoolWorkload(pool_name(installation, pod.ref.name, pod.key), None, 1)
-    root = links[0]
-    child = pod.notes.get(names.LWS_GROUP) or links[-1].name
-    readable = root.name if names.LWS_GROUP in pod.notes else child
-    return PoolWorkload(
-        pool_name(installation, readable, root.uid, child), root if len(owners) == len(links) else None, width
-    )
+        label = "" if settings.gang in ("true", "false") else settings.gang
+        if settings.gang != "false" and (gang := joined_gang(label, settings.gang_size, pod.notes, lineage)):
+            name = pool_name(installation, gang.key.rpartition("/")[2], pod.ref.namespace, gang.key)
+            return PoolWorkload(name, None, gang.size)
+        if not links:
+            return PoolWorkload(pool_name(installation, pod.ref.name, pod.key), None, int(any(_size(pod))))
+        members = members_of(pod, lineage.owners, declared).members
+        kinds = [(role.pods, _made_from(role.template, pod)) for role in members.pool if role.pods]
+    root, part = links[0], members.pool_name or (links[-1].name,)
+    name = pool_name(installation, root.name if names.LWS_GROUP in pod.notes else "-".join(part), root.uid, *part)
+    kinds = [(pods, each) for pods, each in kinds if any(_size(each)) and (each is pod or gets_pool(each.demand))]
+    width = max(sum(pods for pods, _ in kinds), any(_size(pod)))
+    largest = max((pod, *(each for _, each in kinds)), key=_size)
+    owner = root if len(lineage.owners) == len(links) else None
+    return PoolWorkload(name, owner, int(width), None if largest is pod else largest)
+
+
+def _made_from(template: Object | None, pod: Pod) -> Pod:
+    """Returns a pod of the same workload as this one, with what the template asks for."""
+    if template is None:
+        return pod
+    made = Pod.of(manifest_of(template))
+    return replace(pod, demand=made.demand, rules=made.rules, constraints=made.constraints)
+
+
+def _size(pod: Pod) -> tuple[int, int]:
+    return pod.demand.tpus, pod.demand.gpus
 
 
 def pool_name(installation: str, readable: str, *identity: str) -> str:

@@ -30,7 +30,7 @@ ADVICE = {
     Reason.JOB_LABEL_REFUSED: "An admin exempts gresgate's service account from the policy that the message names.",
     Reason.NO_SLURM_JOB: "Wait for a GPU outside Slurm, or create the pod in a namespace that is a Slurm tenant.",
     Reason.INVALID_JOB: "Correct the annotation that the message names, on the pod or on its owner.",
-    Reason.GANG_INCOMPLETE: "Create the missing pods, or lower the gang's size. A quota may be keeping them out.",
+    Reason.GANG_INCOMPLETE: "Mend the cause that the message names. If there is none, its owner's events say why.",
     Reason.GRANTED_NODE_UNFIT: "Wait: if the node does not clear, the job is given back and submitted away from it.",
     Reason.JOB_GIVEN_BACK: _WAIT,
     Reason.LOAN_PENDING: "Wait: the loan is a job in Slurm's queue, which `squeue --name=gresgate-loan` shows.",

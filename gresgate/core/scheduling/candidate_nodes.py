@@ -4,11 +4,12 @@ A job lists the nodes to exclude, never the ones to use: Slurm fails a running j
 did not use is deleted.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.pod import Followers, JobMembership, Pod
 from gresgate.core.objects.profiles import profile_of_gres_type
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.filter import Cause, Obstacle, has_free_slices
@@ -24,8 +25,14 @@ class CandidateNodes(NamedTuple):
     closest: Obstacle | None  # of the nodes that are not possible
     lending: frozenset[str] = frozenset()  # the possible ones on which room can be borrowed
     tightest: frozenset[str] = frozenset()  # the preferred ones, but for those whose room is on an idle loan
+    no_domain_for: Followers | None = None
 
     def why_too_few(self, wanted: int) -> Verdict:
+        if followers := self.no_domain_for:
+            message = (
+                f"No {followers.topology_key} has {followers.nodes} Slurm node(s) for the pods that follow this one"
+            )
+            return Verdict(Reason.NO_SLURM_NODE, message)
         if self.closest and self.closest.rule.reason is Reason.VOLUME_NOT_READY:
             return Verdict(Reason.VOLUME_NOT_READY, self.closest.why)
         subject = "No Slurm node" if wanted == 1 else f"Fewer than {wanted} Slurm nodes"
@@ -34,15 +41,17 @@ class CandidateNodes(NamedTuple):
 
 
 def candidates_for(
-    pods: Sequence[Pod], node_count: int, untyped_gpus: bool, nodes: NodeMap, cluster: Inventory, now: float
+    pods: Sequence[Pod], job: JobMembership, nodes: NodeMap, cluster: Inventory, now: float
 ) -> CandidateNodes:
     """Runs the filter on each of Slurm's nodes, for a job of these pods."""
     searches = [(pod, Search(pod, cluster)) for pod in {pod.signature: pod for pod in pods}.values()]
+    node_count, untyped_gpus = job.seats, job.shape.has_untyped_gpus
+    may_lead_from = _in_large_domains(job.followers, nodes) if job.followers else nodes.nodes.keys()
     lasting: list[Obstacle] = []
     possible, later = set(), {name for pod in pods if now < pod.setback.avoid_until for name in pod.setback.avoid}
     for name, node in nodes.nodes.items():
         # An untyped gpu:1 would be given a static slice where there are any.
-        if not (untyped_gpus and _has_static_slices(nodes.slurm_nodes[name])):
+        if name in may_lead_from and not (untyped_gpus and _has_static_slices(nodes.slurm_nodes[name])):
             obstacles = [(pod, obstacle) for pod, search in searches if (obstacle := search.obstacle(node.name))]
             lasting += (ruled_out := [obstacle for _, obstacle in obstacles if obstacle.is_lasting])
             if not ruled_out:
@@ -59,7 +68,16 @@ def candidates_for(
     idle = {name for name in lending if (fit := search.fit(nodes.nodes[name].name)) and _is_on_empty_gpus(fit, cluster)}
     tightest = preferred - idle if len(preferred - idle) >= node_count else preferred
     closest = min(lasting, key=attrgetter("distance"), default=None)
-    return CandidateNodes(usable, preferred, external, closest, lending, tightest)
+    no_domain = job.followers if job.followers and not may_lead_from else None
+    return CandidateNodes(usable, preferred, external, closest, lending, tightest, no_domain)
+
+
+def _in_large_domains(followers: Followers, nodes: NodeMap) -> set[str]:
+    """Returns the nodes from which a leader's followers could get their job: without sharing its node, if possible."""
+    domains = {name: node.labels.get(followers.topology_key) for name, node in nodes.nodes.items()}
+    sizes = Counter(domain for domain in domains.values() if domain is not None)
+    needed = followers.nodes + any(size > followers.nodes for size in sizes.values())
+    return {name for name, domain in domains.items() if domain is not None and sizes[domain] >= needed}
 
 
 def may_clash(pod: Pod, other: Pod) -> bool:

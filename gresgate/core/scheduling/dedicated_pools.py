@@ -30,6 +30,8 @@ from gresgate.core.scheduling.prefilter import context_of
 from gresgate.core.scheduling.queue import Queue
 from gresgate.core.scheduling.search import Search
 
+_NO_POOL_NEEDED = Verdict(Reason.ADMITTED, "Its group asks for no GPU or TPU, and so needs no pool")
+
 
 class WantedPool(NamedTuple):
     pool: GpuPool
@@ -45,11 +47,17 @@ def plan_dedicated_pool(
     largest = gang.pods.get(gang.described_by)
     if gang.workload is None or largest is None or not largest.awaits_pool:
         return  # its owners are being read
-    wanted = (
-        gang.workload if isinstance(gang.workload, Verdict) else wanted_pool(largest, gang.workload, cluster, machines)
-    )
     live = [pod for pod in gang.pods.values() if not pod.finished]
     unplaced = [pod for pod in waiting if not (pod.key in queue.admitted or pod.key in queue.backing_off)]
+    wanted: WantedPool | Verdict
+    if isinstance(gang.workload, Verdict):
+        wanted = gang.workload
+    elif gang.workload.width:
+        largest = gang.workload.largest or largest
+        wanted = wanted_pool(largest, gang.workload, cluster, machines)
+    else:
+        plan.admit += (Admission(pod, _NO_POOL_NEEDED) for pod in unplaced if pod.gated)
+        return
     claim = cluster.pool_claims.get(name)
     if isinstance(wanted, WantedPool) and claim is None and not any(pod.steered for pod in gang.pods.values()):
         has_left = any(not pod.gated or pod.key in queue.admitted for pod in live)
@@ -70,6 +78,8 @@ def plan_dedicated_pool(
 
 def wanted_pool(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: Machines) -> WantedPool | Verdict:
     """Returns the pool to ask for, from the oldest GpuPool that has a machine on which the pod would run."""
+    if refusal := _selects_another_pool(pod):
+        return refusal
     context = context_of(pod, cluster)
     if context.volume_problem:
         return Verdict(Reason.VOLUME_NOT_READY, context.volume_problem)
@@ -88,6 +98,14 @@ def wanted_pool(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: 
             return WantedPool(pool, provision, spec)
     why = "; ".join(refusals) or f"no GpuPool creates such nodes for namespace {pod.ref.namespace} any more"
     return Verdict(Reason.POOL_NOT_ALLOWED, f"No pool can be made for the pod: {why}")
+
+
+def _selects_another_pool(pod: Pod) -> Verdict | None:
+    """Refuses a follower whose selector is not from its own leader. The webhook leaves a follower's selector alone."""
+    for key, pool in pod.rules.selector:
+        if key in names.POOL_LABELS.values() and pool != pod.pool:
+            return Verdict(Reason.POOL_NOT_ALLOWED, f"The pod selects pool {pool}, which is another workload's")
+    return None
 
 
 def _pods_per_node(
@@ -162,6 +180,8 @@ def _admit_to_pool(pod: Pod, claim: NodePoolClaim, in_use: bool, cluster: Invent
 
     A pool that is in use takes the rest of its gang even when it has drifted, or it would never become idle.
     """
+    if refusal := _selects_another_pool(pod):
+        return refusal
     status, nodes = claim.status, cluster.nodes_of_pool.get(claim.key, set())
     taints = prospect(claim.shape, claim.spec.provider).taints if claim.shape else ()
     steering = Steering({names.POOL_LABELS[claim.spec.provider]: claim.key}, taints)
@@ -182,7 +202,8 @@ def _admit_to_pool(pod: Pod, claim: NodePoolClaim, in_use: bool, cluster: Invent
 def _steered(pod: Pod, steering: Steering) -> Pod:
     selector = tuple(sorted({**dict(pod.rules.selector), **steering.selector}.items()))
     tolerations = (*pod.rules.tolerations, *(Toleration(t.key, "Exists", effect=t.effect) for t in steering.tolerated))
-    return pod if pod.steered else replace(pod, rules=replace(pod.rules, selector=selector, tolerations=tolerations))
+    is_done = steering.is_done_for(pod)
+    return pod if is_done else replace(pod, rules=replace(pod.rules, selector=selector, tolerations=tolerations))
 
 
 def _admit(plan: Plan, admission: Admission, cluster: Inventory) -> None:

@@ -121,7 +121,8 @@ def matches_selectors(pod: Pod, node: NodeInfo, context: Context) -> str:
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE, _ONLY_SLURMS)
 def is_not_slurms(pod: Pod, node: NodeInfo, context: Context) -> str:
     in_slurm = node.record.spec.in_slurm or is_slurms(node.node)
-    return "it is Slurm's, and the pod has no job" if in_slurm and not pod.needs_job else ""
+    lacks_a_job = in_slurm and not pod.needs_job and (pod.demand.wants_devices or pod.demand.tpus)
+    return "it is Slurm's, and the pod has no job" if lacks_a_job else ""
 
 
 @_rule(Cause.MISMATCH, Reason.NO_CARVING_NODE)

@@ -7,6 +7,7 @@ from gresgate.core import names
 from gresgate.core.objects.pod import Pod
 
 _JOBSET = "jobset.sigs.k8s.io/jobset-name"
+_GROUPS = (names.SCHEDULING_GROUP, names.WORKLOAD_REF, names.POD_GROUP, names.LWS_GROUP)
 
 
 def gang_key(pod: Pod) -> Hashable:
@@ -17,7 +18,7 @@ def gang_key(pod: Pod) -> Hashable:
     if gang.lower() == "true":
         name = dict(pod.labels).get(_JOBSET) or (pod.controller and pod.controller.uid)
     else:
-        name = gang or pod.notes.get(names.POD_GROUP) or pod.notes.get(names.LWS_GROUP)
+        name = gang or next(filter(None, map(pod.notes.get, _GROUPS)), None)
     return (pod.ref.namespace, name) if name else None
 
 

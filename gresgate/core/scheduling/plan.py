@@ -21,6 +21,11 @@ class Steering(NamedTuple):
     selector: Mapping[str, str]
     tolerated: tuple[Taint, ...]
 
+    def is_done_for(self, pod: Pod) -> bool:
+        """Says whether the pod has it all. A follower comes with the selector, but not with the tolerations."""
+        tolerations = pod.rules.tolerations
+        return pod.steered and all(any(each.tolerates(taint) for each in tolerations) for taint in self.tolerated)
+
 
 class Admission(NamedTuple):
     pod: Pod

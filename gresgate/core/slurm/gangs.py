@@ -1,143 +1,110 @@
-"""Decides which pods must start together, and how many they are."""
+"""Decides which pods must start together as one Slurm job, and how many they are."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-
-import msgspec
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from gresgate.core import names
 from gresgate.core.errors import Invalid
-from gresgate.core.objects.demand import demand_of
-from gresgate.core.objects.manifest import PodSpec
-from gresgate.core.objects.pod import Pod
-from gresgate.core.slurm.job_settings import JobSettings, read_settings
-
-# By these labels, a pod shows that its owner runs several together.
-_MEMBERSHIP = (names.LWS_GROUP, "batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
-
-Object = Mapping[str, Any]
+from gresgate.core.objects.demand import Demand, demand_of
+from gresgate.core.objects.manifest import PodManifest
+from gresgate.core.objects.pod import Followers, Pod
+from gresgate.core.slurm.job_settings import JobSettings, gang_in
+from gresgate.core.workloads.declared import DeclaredKinds
+from gresgate.core.workloads.kinds import Found, members_of
+from gresgate.core.workloads.lineage import Lineage, annotations_of, labels_of, manifest_of, reading_sizes
+from gresgate.core.workloads.marks import is_placed_by_kueue
+from gresgate.core.workloads.members import Role
+from gresgate.core.workloads.pod_groups import joined_gang, joins_a_gang
 
 
 class Gang(NamedTuple):
     key: str
     size: int
     elastic: bool = False  # `size` is a minimum, and once it is met further pods need not wait for each other
+    roles: Sequence[Role] = ()  # if it is all of one workload's making, so that no other pod can join
+    since: float = 0  # older pods belong to an earlier start of it
+    followers: Followers | None = None
+    why_too_few: str = ""
 
     def key_for(self, pod: Pod) -> str:
         """Returns its key in the whole cluster. A job has one user, so each person's pods are a gang of their own."""
         return f"{pod.user}@{pod.ref.namespace}/{self.key}" if pod.user else f"{pod.ref.namespace}/{self.key}"
 
+    def size_after(self, members: Sequence[Pod]) -> int:
+        """Leaves out the Jobs' pods that have succeeded and get no successor. A Job's status says so only later."""
+        done = (pod for pod in members if pod.finished and not pod.exit_code and pod.kill_time is None)
+        if not (self.roles and (succeeded := Counter(pod.controller.name for pod in done if pod.controller))):
+            return self.size
+        left = sum(role.batch.at_once(succeeded) if role.batch else role.pods for role in self.roles)
+        return max(1, min(self.size, left))
 
-@contextmanager
-def reading_sizes() -> Iterator[None]:
-    """Turns a malformed owner into Invalid. An owner is somebody else's resource, and may hold anything."""
-    try:
-        yield
-    except (KeyError, TypeError, msgspec.ValidationError) as error:
-        raise Invalid(f"the size of the gang cannot be read from its owner: {error}") from None
+    def next_job(self, waiting: int, holding: Sequence[Pod], size: int) -> int:
+        """Returns how many of the waiting pods get a new job, or 0 while they must wait for more.
+
+        `holding` are the members that have a node in a live job. Where the gang has grown, or the last pods do not fit
+        in that job, they get one more, for no others will come.
+        """
+        staying = sum(pod.kill_time is None for pod in holding)
+        if waiting >= size:
+            return size
+        is_the_rest = self.roles and staying == len(holding) and waiting + staying >= size
+        return waiting if is_the_rest else 0
 
 
-def joins_by_label(labels: Mapping[str, str]) -> bool:
-    """Says whether a label makes the pod one of a gang.
+class Counting(NamedTuple):
+    """What decides which of a workload's pods get a job."""
 
-    Such a gang's size counts every pod with the label, so each gets a node of its job, with or without a GPU.
-    """
-    return names.GANG in labels or names.POD_GROUP in labels
+    all_pods: bool = False
+    gpu_claims: Collection[object] = ()  # those of its DRA requests that are for GPUs
 
-
-def is_in_a_group(labels: Mapping[str, str]) -> bool:
-    return joins_by_label(labels) or any(key in labels for key in _MEMBERSHIP)
-
-
-def pods_together(notes: Mapping[str, str], owners: Sequence[Object], pod_group: Object | None) -> tuple[str, int]:
-    """Returns, for a pool, the key of a gang that is joined by label, if any, and how many pods run side by side."""
-    settings = read_settings(notes)
-    if settings.gang not in ("", "true", "false") or names.POD_GROUP in notes:
-        gang = gang_of(notes, settings, owners, pod_group, all_pods=True)
-        if gang:
-            return gang.key, gang.size
-    if names.LWS_GROUP in notes:
-        return "", _lws_size(notes, (), all_pods=True)
-    match [owner["kind"] for owner in owners]:
-        case [*_, "Job"]:
-            width = _width(owners[-1]["spec"])
-        case [*_, "PyTorchJob"]:
-            width = _pytorch_size(owners[-1], all_pods=False)
-        case [*_, "Deployment", "ReplicaSet"]:
-            width = owners[-2]["spec"].get("replicas", 1)  # a ReplicaSet grows step by step in a roll-out
-        case [*_, "StatefulSet" | "ReplicaSet"]:
-            width = owners[-1]["spec"].get("replicas", 1)
-        case _:
-            width = 1
-    return "", max(1, width)
+    def counts(self, pod: PodManifest, demand: Demand | None = None) -> bool:
+        """Says whether a tenant's pod gets a Slurm job, unless it is a DaemonSet's. `demand` saves reading it again."""
+        if self.all_pods or joins_a_gang(pod) or (demand or demand_of(pod.spec)).wants_devices:
+            return True
+        return any(request in self.gpu_claims for request in pod.spec.dra_requests)
 
 
 def gang_of(
-    notes: Mapping[str, str], settings: JobSettings, owners: Sequence[Object], pod_group: Object | None, all_pods: bool
+    pod: Pod, settings: JobSettings, lineage: Lineage, counting: Counting, declared: DeclaredKinds
 ) -> Gang | None:
-    """Returns the pod's gang, if any. `owners` start at the root. Their sizes count only the pods that get a job."""
-    if settings.gang == "false":
+    """Returns the pod's gang, if any.
+
+    A pod that Kueue has placed is in none: a job cannot be told which of its nodes each pod must have.
+    """
+    if settings.gang == "false" or is_placed_by_kueue(pod.notes):
         return None
-    if settings.gang == "true":
-        return _of_workload(owners, all_pods)
-    if settings.gang:
-        if not settings.gang_size:
-            raise Invalid(f"gang {settings.gang!r} has no size; add the label {names.GANG_SIZE}")
-        return Gang(f"label/{settings.gang}", settings.gang_size)
-    if name := notes.get(names.POD_GROUP):
-        if pod_group is None:
-            raise Invalid(f"PodGroup {name!r} does not exist; create it, or remove the label {names.POD_GROUP}")
-        return Gang(f"podgroup/{name}", max(1, pod_group.get("spec", {}).get("minMember", 1)), elastic=True)
-    if group := notes.get(names.LWS_GROUP):
-        return Gang(f"leaderworkerset/{group}", _lws_size(notes, owners, all_pods))
-    return None
+    with reading_sizes():
+        joined = settings.gang != "true" and joined_gang(settings.gang, settings.gang_size, pod.notes, lineage)
+        if not (joined or settings.gang or names.LWS_GROUP in pod.notes):
+            return None
+        found = members_of(pod, lineage.owners, declared)
+        if joined:
+            return Gang(*joined, why_too_few=_why_too_few(found, joined.size))
+        by_default = "true" if names.LWS_GROUP in pod.notes else ""
+        return _of_workload(found, gang_in(*map(annotations_of, found.owners)) or by_default, counting)
 
 
-def _of_workload(owners: Sequence[Object], all_pods: bool) -> Gang:
-    for owner in owners:
-        if size_of := _SIZES.get(owner["kind"]):
-            return Gang(f"{owner['kind'].lower()}/{owner['metadata']['uid']}", max(1, size_of(owner, all_pods)))
-    raise Invalid(
-        f'{names.GANG}: "true" needs an Indexed Job, a JobSet or a PyTorchJob as the owner; '
-        f"for other pods use the labels {names.GANG}: NAME and {names.GANG_SIZE}"
+def _of_workload(found: Found, inherited: str, counting: Counting) -> Gang:
+    members = found.members
+    if members.no_gang:
+        raise Invalid(f'{names.GANG}: "true" {members.no_gang}')
+    roles = [role for role in members.gang if _is_in_the_gang(role, inherited, counting)]
+    key = "/".join(filter(None, (found.key, members.gang_name)))
+    return Gang(
+        key, max(1, sum(role.pods for role in roles)), roles=roles, since=members.since, followers=members.followers
     )
 
 
-def _job_size(job: Object, _all_pods: bool) -> int:
-    if job["spec"].get("completionMode") != "Indexed":
-        raise Invalid(f"{names.GANG} needs `completionMode: Indexed` on Job {job['metadata']['name']}")
-    return _width(job["spec"], done=job.get("status", {}).get("succeeded", 0))
+def _is_in_the_gang(role: Role, inherited: str, counting: Counting) -> bool:
+    if role.template is None:
+        return True
+    notes = labels_of(role.template) | annotations_of(role.template)
+    joins = (gang_in(role.annotations, notes) or inherited) == "true" and not is_placed_by_kueue(notes)
+    return joins and counting.counts(manifest_of(role.template))
 
 
-def _jobset_size(jobset: Object, all_pods: bool) -> int:
-    specs = [(job.get("replicas", 1), job["template"]["spec"]) for job in jobset["spec"]["replicatedJobs"]]
-    return sum(replicas * _width(spec) for replicas, spec in specs if _gets_job(spec["template"], all_pods))
-
-
-def _pytorch_size(job: Object, all_pods: bool) -> int:
-    roles = job["spec"]["pytorchReplicaSpecs"].values()
-    return sum(role.get("replicas", 1) for role in roles if _gets_job(role["template"], all_pods))
-
-
-_SIZES = {"Job": _job_size, "JobSet": _jobset_size, "PyTorchJob": _pytorch_size}
-
-
-def _lws_size(notes: Mapping[str, str], owners: Sequence[Object], all_pods: bool) -> int:
-    size = notes.get(names.LWS_SIZE, "")
-    if not size.isdecimal():
-        raise Invalid(f"annotation {names.LWS_SIZE}: {size!r} is not a size")
-    groups = (owner["spec"]["leaderWorkerTemplate"] for owner in owners if owner["kind"] == "LeaderWorkerSet")
-    if (group := next(groups, None)) is None:
-        return int(size)
-    workers = group["workerTemplate"]
-    return _gets_job(group.get("leaderTemplate", workers), all_pods) + (int(size) - 1) * _gets_job(workers, all_pods)
-
-
-def _width(spec: Object, done: int = 0) -> int:
-    parallelism: int = spec.get("parallelism", 1)
-    return min(parallelism, int(spec["completions"]) - done) if "completions" in spec else parallelism
-
-
-def _gets_job(template: Object, all_pods: bool) -> bool:
-    return all_pods or demand_of(msgspec.convert(template["spec"], PodSpec)).wants_devices
+def _why_too_few(found: Found, size: int) -> str:
+    """Says why the pod's own workload cannot make the whole gang. Another workload still might."""
+    at_once = sum(role.pods for role in found.members.gang)
+    return f"{found.title} makes only {at_once} at once: {found.members.advice}" if 0 < at_once < size else ""

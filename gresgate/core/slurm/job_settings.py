@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -110,8 +110,15 @@ def _read(name: str, text: str) -> object:
 
 def time_limit_in(*levels: Mapping[str, str]) -> int:
     """Returns the minutes that these annotations ask for, or 0, whatever their other settings are."""
-    limits = ({key: text for key, text in level.items() if key.endswith("/timelimit")} for level in levels)
-    return read_settings(*limits).timelimit
+    return _only("timelimit", levels).timelimit
+
+
+def gang_in(*levels: Mapping[str, str]) -> str:
+    return _only("gang", levels).gang
+
+
+def _only(name: str, levels: Iterable[Mapping[str, str]]) -> JobSettings:
+    return read_settings(*({key: text for key, text in level.items() if key.endswith(f"/{name}")} for level in levels))
 
 
 def within_bounds(

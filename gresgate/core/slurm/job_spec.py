@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gresgate.core.errors import Invalid
+from gresgate.core.objects.demand import WHOLE
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.pod import Pod
@@ -63,6 +64,7 @@ def _gres_of(pod: Pod, mig_gres: str, types: set[str]) -> Counter[tuple[str, str
             needed[mig_gres, ""] += parse_profile(profile).compute
         else:
             needed["gpu", _static_type(profile, types)] += 1
+    needed.update(("gpu", "" if profile == WHOLE else _static_type(profile, types)) for profile in pod.demand.claimed)
     return +needed
 
 

@@ -28,6 +28,12 @@ def unused_nodes(
             )
 
 
+def in_live_jobs(members: Iterable[Pod], view_of: Callable[[int], JobView | None], installation: str) -> list[Pod]:
+    """Returns the members that have a node in a job which has not ended."""
+    unfinished = (pod for pod in members if not pod.finished)
+    return [pod for pod in unfinished if pod.job_in_use and not is_over(view_of(pod.job_in_use), pod, installation)]
+
+
 def is_over(view: JobView | None, pod: Pod, installation: str) -> bool:
     if isinstance(view, Job):
         return view.phase is Phase.ENDED or not view.belongs_to(pod, installation)

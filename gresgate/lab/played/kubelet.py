@@ -76,6 +76,8 @@ class Kubelet:
             if pod.phase == "Running":
                 await self._report(pod, "waiting")
             ending = await self._run_containers(pod, claims, slices)
+            if not ending and (latest := self._pods.get(pod.key)) and latest.manifest["metadata"].get("finalizers"):
+                ending = "failed"  # a real one gives every deleted pod a final phase, which only then can be seen
         while claims and not await self._unprepare(claims):
             await asyncio.sleep(_UNPREPARE_RETRY_SECONDS)
         if ending:

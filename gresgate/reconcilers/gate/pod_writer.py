@@ -80,7 +80,7 @@ class PodWriter:
         pods = self._cluster.pods
         if pod.gated and pod.claim:
             await create_resource_claim(self._cluster.kube, pod)
-        if pod.gated and admission.steering and not pod.steered:
+        if pod.gated and admission.steering and not admission.steering.is_done_for(pod):
             pod = await pods.steer(pod, *admission.steering)
         # The condition goes first: written after the release, it would defeat the Binding.
         pod = await pods.set_condition(pod, admission.verdict)

@@ -8,7 +8,7 @@ from gresgate.kube.errors import Conflict, Denied
 
 
 async def create_resource_claim(kube: Kube, pod: Pod) -> None:
-    claims = paths.namespaced("resource.k8s.io/v1", pod.ref.namespace, "resourceclaims")
+    claims = paths.namespaced(paths.DRA, pod.ref.namespace, "resourceclaims")
     path = paths.named(claims, pod.claim)
     requests = list(dict.fromkeys(name for request in pod.devices for name in request.containers))
     try:

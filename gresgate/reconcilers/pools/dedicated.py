@@ -5,10 +5,14 @@ Decides: `core.pools.workloads`.
 Writes: the label with the pool's name. What the owners ask for goes to the gate, which decides about the pool.
 """
 
+from functools import partial
+
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.owners import Owners
+from gresgate.config import Settings
 from gresgate.core import names
 from gresgate.core.errors import Invalid
+from gresgate.core.objects.demand import Demand
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.workloads import PoolWorkload, workload_of
 from gresgate.core.reasons import Reason, Verdict
@@ -19,11 +23,11 @@ _REREAD_SECONDS = 30
 
 
 class DedicatedPools:
-    def __init__(self, cluster: Cluster, gate: Gate, installation: str) -> None:
+    def __init__(self, cluster: Cluster, gate: Gate, settings: Settings) -> None:
         self._cluster = cluster
         self._snapshot = cluster.snapshot
         self._gate = gate
-        self._installation = installation
+        self._settings = settings
         self._owners = Owners(cluster.kube)
         self._naming = Work("pool-names", self._name)
         self._describing = Work("dedicated-pools", self._describe)
@@ -63,6 +67,13 @@ class DedicatedPools:
         if lineage.orphaned:
             return Verdict(Reason.POOL_NOT_ALLOWED, "No pool is made for the pod, for its owner is being deleted")
         try:
-            return workload_of(pod, lineage.links, lineage.owners, lineage.pod_group, self._installation)
+            gets_pool = partial(self._gets_pool, pod.ref.namespace)
+            return workload_of(pod, lineage, self._settings.installation, self._settings.workload_kinds, gets_pool)
         except Invalid as error:
             return Verdict(Reason.POOL_NOT_ALLOWED, f"No pool can be made for the pod: {error}")
+
+    def _gets_pool(self, namespace: str, demand: Demand) -> bool:
+        """A tenant's GPUs come from Slurm, and some namespaces' from the agent."""
+        if demand.gpus and (self._settings.tenant(namespace) or namespace in self._settings.whole_gpu_namespaces):
+            return False
+        return any(pool.provision_for(namespace, demand) for pool in self._snapshot.pools)

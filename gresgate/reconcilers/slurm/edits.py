@@ -65,7 +65,7 @@ class Edits:
         if (now := self._cluster.snapshot.now()) < self._reread_at.setdefault(pod.key, now + pause / 2):
             return 0
         lineage = await self._owners.of(pod)
-        return time_limit_in(*(owner["metadata"].get("annotations", {}) for owner in lineage.owners))
+        return time_limit_in(*lineage.annotations)
 
     async def _apply(self, pod: Pod, minutes: int) -> None:
         if pod.job is None or pod.ticket is None:

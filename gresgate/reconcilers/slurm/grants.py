@@ -89,9 +89,7 @@ class Grants:
         self._report(told, why_pending(job, now))
         if not job.is_pending or (membership := waiting[0].ticket) is None:
             return
-        candidates = candidates_for(
-            waiting, membership.seats, membership.shape.has_untyped_gpus, nodes, self._gate.inventory, now
-        )
+        candidates = candidates_for(waiting, membership, nodes, self._gate.inventory, now)
         if len(candidates.possible) < membership.seats or exclusions_for(job, candidates, nodes) is None:
             return
         fresh = await self._slurm.jobs.read(job.id)

@@ -12,7 +12,8 @@ from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
-from gresgate.core.slurm.unused_nodes import unused_nodes
+from gresgate.core.slurm.unused_nodes import in_live_jobs, unused_nodes
+from gresgate.core.workloads.declared import DeclaredKinds
 from gresgate.reconcilers.gate import Gate
 from gresgate.reconcilers.slurm.submitter import NotSubmitted, Submitter
 from gresgate.reconcilers.slurm.workloads import Workload, Workloads
@@ -34,12 +35,12 @@ class _Submission:
 
 
 class Submissions:
-    def __init__(self, cluster: Cluster, slurm: SlurmCluster, gate: Gate) -> None:
+    def __init__(self, cluster: Cluster, slurm: SlurmCluster, gate: Gate, kinds: DeclaredKinds) -> None:
         self._cluster = cluster
         self._slurm = slurm
         self._gate = gate
         self._submitter = Submitter(cluster, slurm, gate.inventory)
-        self._workloads = Workloads(cluster.kube, slurm.settings)
+        self._workloads = Workloads(cluster.kube, slurm.settings, kinds)
         self._submissions: dict[str, _Submission] = {}
         self._submission_of: dict[str, str] = {}
         self._grouping = Work("job-settings", self._group)
@@ -139,18 +140,21 @@ class Submissions:
 
     async def _assign_first(self, key: str, pods: list[Pod], workload: Workload) -> None:
         """Gives the first of the pods a job: an unused node of its gang's, or else a new one."""
-        gang, assigned = workload.gang, self._cluster.snapshot.pods_of_gang[key]
         if self._gate.awaits_loan(pods[0]) and pods[0].key not in self._gate.loans.room:
             raise NotSubmitted(Reason.LOAN_PENDING, "Waiting for a loan")
+        gang, room = workload.gang, self._gate.loans.room.get(pods[0].key, "")
         if gang is None:
-            return await self._submitter.submit(pods[:1], workload, room=self._gate.loans.room.get(pods[0].key, ""))
-        needed = self._submitter.resources_for(pods[:1], workload)
-        for job_id, membership in unused_nodes(assigned, self._slurm.jobs.view, self._slurm.installation):
+            return await self._submitter.submit(pods[:1], workload, room=room)
+        assigned = [pod for pod in self._cluster.snapshot.pods_of_gang[key] if pod.created >= gang.since]
+        needed, view_of = self._submitter.resources_for(pods[:1], workload), self._slurm.jobs.view
+        for job_id, membership in unused_nodes(assigned, view_of, self._slurm.installation):
             if membership.shape.covers(needed):
                 return await self._submitter.assign(pods[0], job_id, membership, workload)
-        if gang.elastic and sum(not pod.finished and pod.kill_time is None for pod in assigned) >= gang.size:
+        size, holding = gang.size_after(assigned), in_live_jobs(assigned, view_of, self._slurm.installation)
+        if gang.elastic and sum(pod.kill_time is None for pod in holding) >= size:
             return await self._submitter.submit(pods[:1], workload)
-        if len(pods) < gang.size:
-            whose = f", of which only those of user {pods[0].user} count" if pods[0].user else ""
-            raise NotSubmitted(Reason.GANG_INCOMPLETE, f"Waiting for all {gang.size} pods of its gang{whose}")
-        return await self._submitter.submit(pods[: gang.size], workload, key)
+        if count := gang.next_job(len(pods), holding, size):
+            return await self._submitter.submit(pods[:count], workload, key, room if count == 1 else "")
+        whose = f", of which only those of user {pods[0].user} count" if pods[0].user else ""
+        cause = f". {gang.why_too_few}" if gang.why_too_few else ""
+        raise NotSubmitted(Reason.GANG_INCOMPLETE, f"Waiting for all {size} pods of its gang{whose}{cause}")

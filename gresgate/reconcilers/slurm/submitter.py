@@ -59,13 +59,14 @@ class Submitter:
                 Reason.SLURM_PENDING, "Waiting for another pod's job to start, for its node limits this one's"
             )
         now = self._cluster.snapshot.now()
-        candidates = candidates_for(pods, len(pods), per_node.has_untyped_gpus, nodes, self._inventory, now)
+        followers = (workload.gang and workload.gang.followers) or msgspec.UNSET
+        membership = JobMembership(owner.key, workload.user, gang, 0, len(pods), per_node, followers=followers)
+        candidates = candidates_for(pods, membership, nodes, self._inventory, now)
         if len(candidates.possible) < len(pods):
             raise NotSubmitted(*candidates.why_too_few(len(pods)))
         everywhere = frozenset(nodes.slurm_nodes)
         tag = Tag(self._slurm.installation, owner.ref, bool(gang))
         spec = JobSpec(tag, workload.user, workload.settings, per_node, len(pods), external=candidates.external)
-        membership = JobMembership(owner.key, spec.user, gang, 0, len(pods), per_node)
         if owner.ref.namespace in self._refusing or (owner.shown and owner.shown[0] == Reason.JOB_LABEL_REFUSED):
             await self._try_label(owner, membership)
         self._slurm.jobs.submitting.add(owner.key)

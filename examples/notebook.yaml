@@ -1,4 +1,4 @@
-# One pod with one MIG slice.
+# A notebook with one MIG slice.
 apiVersion: v1
 kind: Pod
 metadata: {name: notebook, namespace: mig}

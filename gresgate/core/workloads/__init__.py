@@ -1,0 +1,1 @@
+"""What workload controllers make: which pods exist at once, and which share a pool."""
