@@ -17,13 +17,13 @@ from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
 from gresgate.core.slurm.gangs import Counting
 from gresgate.core.slurm.job_settings import read_settings, within_bounds
-from gresgate.core.workloads.declared import DeclaredKinds
 from gresgate.core.workloads.marks import exclusive_domains, is_in_a_group, is_leader, is_placed_by_kueue
 from gresgate.core.workloads.pod_groups import joins_a_gang
 from gresgate.webhook.job_warnings import job_warnings
 
 _MAX_REQUESTS = 32  # in one ResourceClaim
 _DAEMON_SET_CONTROLLERS = ("system:serviceaccount:kube-system:daemon-set-controller", "system:kube-controller-manager")
+_PLAIN_SCHEDULERS = ("", "default-scheduler", *names.SCHEDULERS)
 _PRODUCT = "nvidia.com/gpu.product"
 
 
@@ -72,7 +72,7 @@ def needs_of(
         asked = within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds, spec.priority_class_name)
         warnings += job_warnings(spec, asked, tenant)
         job = True
-    elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools, settings.workload_kinds):
+    elif not (carved or whole or of_daemon_set) and _needs_pool(pod, namespace, demand, pools, settings):
         pool = True
     elif _has_job_settings(meta.labels | meta.annotations):
         why = "this pod gets no Slurm job" if tenant else f"namespace {namespace} is no Slurm tenant"
@@ -134,7 +134,7 @@ def _containers_of(devices: Iterable[SliceRequest]) -> tuple[str, ...]:
 
 
 def _needs_pool(
-    pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None, kinds: DeclaredKinds
+    pod: PodManifest, namespace: str, demand: Demand, pools: Iterable[GpuPool] | None, settings: Settings
 ) -> bool:
     """Says whether the pod gets a dedicated pool. One that names a pool that is not ours has chosen already."""
     meta, spec = pod.metadata, pod.spec
@@ -143,8 +143,10 @@ def _needs_pool(
         return False
     # Such a leader takes its workers wherever it goes, so it must wait for their pool, whatever it asks for itself.
     leads = is_leader(meta.labels) and meta.annotations.get(names.LWS_EXCLUSIVE) in names.POOL_LABELS.values()
-    if not (leads or demand.tpus or (demand.gpus and (joins_a_gang(pod) or is_in_a_group(meta.labels, kinds)))):
-        return False
+    is_grouped = joins_a_gang(pod) or is_in_a_group(meta.labels, settings.workload_kinds)
+    if not (leads or demand.tpus or (demand.gpus and is_grouped)):
+        is_replaceable = _is_replaceable(spec.scheduler_name, settings.webhook.replaceable_schedulers)
+        return is_replaceable and _selects_a_machine(spec, namespace, demand, pools or ())
     if pools is None:
         raise Invalid("gresgate has not read the GpuPools yet; try again")
     demands = [demand] if demand.tpus or demand.gpus else [Demand(tpus=1), Demand(gpus=1)]
@@ -153,6 +155,14 @@ def _needs_pool(
     if demand.tpus:
         tpu_slice(spec.node_selector, demand.tpus)
     return True
+
+
+def _selects_a_machine(spec: PodSpec, namespace: str, demand: Demand, pools: Iterable[GpuPool]) -> bool:
+    """Says whether a GPU pod names an accelerator that a GpuPool creates for it, as GKE's own examples do."""
+    if not (demand.gpus and (accelerator := spec.node_selector.get(names.GPU_ACCELERATOR))):
+        return False
+    provisions = filter(None, (pool.provision_for(namespace, demand) for pool in pools))
+    return any(machine.accelerator == accelerator for provision in provisions for machine in provision.machines)
 
 
 def _refuse_borrowed_resource_claims(spec: PodSpec) -> None:
@@ -177,10 +187,14 @@ def _check_carvable(spec: PodSpec, demand: Demand) -> None:
             raise Invalid(f"no carved node has the label {_PRODUCT}={product}; {fix}")
 
 
+def _is_replaceable(scheduler: str, patterns: tuple[str, ...]) -> bool:
+    return scheduler in _PLAIN_SCHEDULERS or any(fnmatchcase(scheduler, pattern) for pattern in patterns)
+
+
 def _scheduler_warnings(scheduler: str, replaceable: tuple[str, ...]) -> list[str]:
-    if scheduler in ("", "default-scheduler", *names.SCHEDULERS):
+    if scheduler in _PLAIN_SCHEDULERS:
         return []
-    if any(fnmatchcase(scheduler, pattern) for pattern in replaceable):
+    if _is_replaceable(scheduler, replaceable):
         return [f"gresgate schedules this pod in place of {scheduler!r}"]
     raise Invalid(
         f"schedulerName {scheduler!r} would bind the pod without its slice, its GPU or its Slurm job; remove it, "

@@ -13,7 +13,7 @@ from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User, container, tpu_pod
 from tests.support import controllers
 from tests.support.controllers import create, delete, example
-from tests.support.labs import clear, namespace
+from tests.support.labs import clear, namespace, ready_pods_of
 
 SHAPE = Shape(mig_nodes=0, cloud=True, values={"pools": {"deleteAfterSeconds": 1, "devicesSeconds": 4}})
 H100 = {"type": "a3-highgpu-1g", "accelerator": "nvidia-h100-80gb", "gpus": 1}
@@ -302,3 +302,18 @@ def test_an_mpi_job_and_a_ray_cluster_get_pools_that_hold_all_their_workers(lab,
     assert [pool["initialNodeCount"] for pool in lab.cloud_pools()] == [2, 2]
     for owner in (job, cluster):
         delete(user, owner)
+
+
+def test_a_gpu_deployment_that_selects_an_accelerator_gets_a_pool_unless_a_node_has_room(lab, tpu):
+    user, selector = provisioning(lab, "serving", [H100]), {names.GPU_ACCELERATOR: H100["accelerator"]}
+    status = {"allocatable": {"nvidia.com/gpu": 1, "pods": 9}, "conditions": [{"type": "Ready", "status": "True"}]}
+    lab.api.create(paths.NODES, {"metadata": {"name": "there", "labels": selector}, "status": status})
+    user.create("first", {"gpu": 1}, nodeSelector=selector)
+    assert (user.until("first", "be bound", lambda: user.node_of("first")), tpu.creations()) == ("there", [])
+    user.create_deployment("serve", {"containers": [container({"gpu": 1})], "nodeSelector": selector}, 2)
+    wait_for(lambda: len(ready_pods_of(user, "serve")) == 2, "both replicas")
+    assert [pool["initialNodeCount"] for pool in lab.cloud_pools()] == [2]
+    other = user.create("other", {"gpu": 1}, nodeSelector={names.GPU_ACCELERATOR: "nvidia-l4"})
+    assert other["spec"]["schedulerName"] == "default-scheduler"
+    user.delete("first", gracePeriodSeconds="0")
+    lab.api.delete(paths.named(paths.NODES, "there"))

@@ -271,7 +271,7 @@ def test_each_replica_of_a_ray_group_that_spans_hosts_has_its_own_pool():
 
 def test_a_leader_without_devices_stands_for_its_workers_only_if_they_would_get_a_pool():
     assert pool_of(IN_LWS | LEADER, LWS, gpus=0).largest.demand.gpus == 1
-    assert pool_of(IN_LWS | LEADER, LWS, gpus=0, gets_pool=False)[2:] == (0, None)
+    assert pool_of(IN_LWS | LEADER, LWS, gpus=0, gets_pool=False)[2:4] == (0, None)
 
 
 def member(index, **fields):

@@ -47,6 +47,9 @@ webhooks:
               name.startsWith('nvidia.com/mig-') || name == 'google.com/tpu'
               || (name in ['nvidia.com/gpu', 'amd.com/gpu'] && (request.namespace in {{ toJson $everyGpuPod }}
                 || {{ $joinsAGang }}
+                {{- if or .Values.pools.gke .Values.pools.clusterApi }}
+                || 'cloud.google.com/gke-accelerator' in object.spec.?nodeSelector.orValue({})
+                {{- end }}
                 || object.metadata.?labels.orValue({}).exists(key, key in {{ toJson $membership }}))))))
           || (request.namespace in {{ toJson $tenants }} && ({{ $joinsAGang }}
             || {{ include "gresgate.jobless.claims" . | indent 12 | trim }}

@@ -15,6 +15,7 @@ from gresgate.core.slurm.job_settings import read_settings
 from gresgate.core.workloads.declared import DeclaredKinds
 from gresgate.core.workloads.kinds import members_of
 from gresgate.core.workloads.lineage import Lineage, Object, manifest_of, reading_sizes
+from gresgate.core.workloads.marks import is_in_a_group
 from gresgate.core.workloads.pod_groups import joined_gang
 
 _READABLE, _DIGEST = 22, 12  # with the prefix and a hyphen, within GKE's 40 characters
@@ -27,6 +28,7 @@ class PoolWorkload(NamedTuple):
     owner: OwnerReference | None  # the root, if there is one that can be watched for its end
     width: int  # 0 if none of them asks for a GPU or a TPU
     largest: Pod | None = None  # from a template, if the pod that was asked about is smaller than some yet to come
+    is_last_resort: bool = False  # its pods need not run together, so they get a pool only if no node has room
 
 
 def workload_of(
@@ -43,8 +45,10 @@ def workload_of(
         if settings.gang != "false" and (gang := joined_gang(label, settings.gang_size, pod.notes, lineage)):
             name = pool_name(installation, gang.key.rpartition("/")[2], pod.ref.namespace, gang.key)
             return PoolWorkload(name, None, gang.size)
+        is_last_resort = bool(pod.demand.gpus) and not is_in_a_group(dict(pod.labels), declared)
         if not links:
-            return PoolWorkload(pool_name(installation, pod.ref.name, pod.key), None, int(any(_size(pod))))
+            name = pool_name(installation, pod.ref.name, pod.key)
+            return PoolWorkload(name, None, int(any(_size(pod))), is_last_resort=is_last_resort)
         members = members_of(pod, lineage.owners, declared).members
         kinds = [(role.pods, _made_from(role.template, pod)) for role in members.pool if role.pods]
     root, part = links[0], members.pool_name or (links[-1].name,)
@@ -53,7 +57,7 @@ def workload_of(
     width = max(sum(pods for pods, _ in kinds), any(_size(pod)))
     largest = max((pod, *(each for _, each in kinds)), key=_size)
     owner = root if len(lineage.owners) == len(links) else None
-    return PoolWorkload(name, owner, int(width), None if largest is pod else largest)
+    return PoolWorkload(name, owner, int(width), None if largest is pod else largest, is_last_resort)
 
 
 def _made_from(template: Object | None, pod: Pod) -> Pod:

@@ -30,7 +30,7 @@ from gresgate.core.scheduling.prefilter import context_of
 from gresgate.core.scheduling.queue import Queue
 from gresgate.core.scheduling.search import Search
 
-_NO_POOL_NEEDED = Verdict(Reason.ADMITTED, "Its group asks for no GPU or TPU, and so needs no pool")
+_NO_DEVICES = Verdict(Reason.ADMITTED, "Its group asks for no GPU or TPU, and so needs no pool")
 
 
 class WantedPool(NamedTuple):
@@ -49,16 +49,15 @@ def plan_dedicated_pool(
         return  # its owners are being read
     live = [pod for pod in gang.pods.values() if not pod.finished]
     unplaced = [pod for pod in waiting if not (pod.key in queue.admitted or pod.key in queue.backing_off)]
-    wanted: WantedPool | Verdict
-    if isinstance(gang.workload, Verdict):
-        wanted = gang.workload
-    elif gang.workload.width:
-        largest = gang.workload.largest or largest
-        wanted = wanted_pool(largest, gang.workload, cluster, machines)
+    claim, workload = cluster.pool_claims.get(name), gang.workload
+    if isinstance(workload, Verdict):
+        wanted: WantedPool | Verdict = workload
     else:
-        plan.admit += (Admission(pod, _NO_POOL_NEEDED) for pod in unplaced if pod.gated)
-        return
-    claim = cluster.pool_claims.get(name)
+        largest = workload.largest or largest
+        wanted = wanted_pool(largest, workload, cluster, machines) if workload.width else _NO_DEVICES
+        if verdict := _why_no_pool_is_needed(largest, workload, wanted, claim, cluster):
+            plan.admit += (Admission(pod, verdict) for pod in unplaced if pod.gated)
+            return
     if isinstance(wanted, WantedPool) and claim is None and not any(pod.steered for pod in gang.pods.values()):
         has_left = any(not pod.gated or pod.key in queue.admitted for pod in live)
         if _admit_without_a_pool(plan, unplaced, largest, wanted, has_left, cluster):
@@ -98,6 +97,20 @@ def wanted_pool(pod: Pod, workload: PoolWorkload, cluster: Inventory, machines: 
             return WantedPool(pool, provision, spec)
     why = "; ".join(refusals) or f"no GpuPool creates such nodes for namespace {pod.ref.namespace} any more"
     return Verdict(Reason.POOL_NOT_ALLOWED, f"No pool can be made for the pod: {why}")
+
+
+def _why_no_pool_is_needed(
+    pod: Pod, workload: PoolWorkload, wanted: WantedPool | Verdict, claim: NodePoolClaim | None, cluster: Inventory
+) -> Verdict | None:
+    """Returns why the pods are left to kube-scheduler and the nodes that are there, if they are."""
+    if not workload.width:
+        return _NO_DEVICES
+    if claim or not workload.is_last_resort:
+        return None
+    if isinstance(wanted, Verdict):
+        return wanted._replace(reason=Reason.ADMITTED)
+    not_ours = [name for name, node in cluster.nodes.items() if not node.node.provisioned]
+    return Verdict(Reason.ADMITTED, "A node has room for the pod") if Search(pod, cluster).best(not_ours) else None
 
 
 def _selects_another_pool(pod: Pod) -> Verdict | None:
