@@ -173,7 +173,8 @@ class Cache(Generic[_R]):
         failures, expiries = Backoff(self.path), Backoff(self.path)
         while True:
             try:
-                version = version or await self._list(selection)
+                # A later list must be up to date, or the cache could go back in time.
+                version = version or await self._list(selection, may_lag=selection.heard_at == math.inf)
                 began = clock()
                 async for event in self._kube.watch(self.path, selection.query, version):
                     version, selection.heard_at = self._apply(event, selection), clock()
@@ -187,10 +188,10 @@ class Cache(Generic[_R]):
                 log.warning("watching %s: %s", self.path, error)
                 await failures.pause(at_least=error.retry_after if isinstance(error, Throttled) else 0)
 
-    async def _list(self, selection: _Selection) -> str:
+    async def _list(self, selection: _Selection, may_lag: bool = False) -> str:
         """Lists once, and returns the version from which to watch."""
         unseen = set(selection.keys)
-        async for page in _reading_ahead(self._kube.pages(self.path, selection.query)):
+        async for page in _reading_ahead(self._kube.pages(self.path, selection.query, may_lag)):
             async for record in in_turns(filter(None, map(self._decode, page.items or ()))):
                 unseen.discard(record.key)
                 selection.keys.add(record.key)

@@ -22,6 +22,7 @@ _REQUEST = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
 _WATCH_SECONDS = 60  # the server ends each watch by then, so a longer silence means a dead connection
 _WATCH = aiohttp.ClientTimeout(connect=10, sock_read=_WATCH_SECONDS + 15)
 _PAGE = 500
+_FROM_THE_WATCH_CACHE = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}  # "0" would turn paging off
 _CONNECTIONS = 100
 _LEASES = "/apis/coordination.k8s.io/"
 
@@ -103,8 +104,9 @@ class Kube:
         preconditions = {"uid": uid, "resourceVersion": None if version is None else str(version)}
         await self.send("DELETE", path, {"preconditions": preconditions, "gracePeriodSeconds": grace})
 
-    async def pages(self, path: str, query: Mapping[str, str]) -> AsyncIterator[Page]:
-        position: dict[str, str] = {}
+    async def pages(self, path: str, query: Mapping[str, str], may_lag: bool = False) -> AsyncIterator[Page]:
+        """Lists a collection. With `may_lag`, the answer may be as far behind as a watch, and costs etcd nothing."""
+        position = _FROM_THE_WATCH_CACHE if may_lag else {}
         while True:
             page = await self.get(path, Page, **query, **position, limit=str(_PAGE))
             yield page

@@ -1,6 +1,5 @@
 """Cluster API's MachineDeployments. A machine's type is the name of its infrastructure template."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -76,11 +75,18 @@ class ClusterApi:
         name, clusters = self._settings.cluster, paths.namespaced(API_VERSION, self._settings.namespace, "clusters")
         if (cluster := await self._kube.find(paths.named(clusters, name), Json)) is None:
             raise Rejected(f"namespace {self._settings.namespace} has no Cluster {name}")
-        running = [entry["version"] for entry in cluster.get("status", {}).get("controlPlane", {}).get("versions", ())]
-        wanted = cluster.get("spec", {}).get("topology", {}).get("version")
-        if not (running or wanted):
+        spec = cluster.get("spec", {})
+        running = await self._version_of(spec["controlPlaneRef"]) if "controlPlaneRef" in spec else None
+        if not (version := running or spec.get("topology", {}).get("version")):
             raise Rejected(f"Cluster {name} does not say which version it runs; set pools.clusterApi.version")
-        return str(min(running, key=_numbers_in, default=wanted))
+        return str(version)
+
+    async def _version_of(self, control_plane: Json) -> str | None:
+        group = await self._kube.get(paths.named("/apis", control_plane["apiGroup"]), Json)
+        api_version, plural = group["preferredVersion"]["groupVersion"], paths.plural(control_plane["kind"])
+        path = paths.named(paths.namespaced(api_version, self._settings.namespace, plural), control_plane["name"])
+        status: dict[str, str] = (await self._kube.get(path, Json)).get("status", {})
+        return status.get("version")
 
     def _deployment(self, name: str, shape: PoolShape, tags: PoolTags, version: str) -> Json:
         settings = self._settings
@@ -116,10 +122,6 @@ def _translating() -> Iterator[None]:
         yield
     except KubeError as error:
         raise (Rejected if isinstance(error, Denied) else CloudError)(str(error)) from None
-
-
-def _numbers_in(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"[0-9]+", version)]
 
 
 def _pool(deployment: _Deployment) -> CloudPool:

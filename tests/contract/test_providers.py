@@ -25,6 +25,7 @@ from gresgate.lab.user import User, container
 from gresgate.providers.api import Busy, CloudError, Rejected
 from gresgate.providers.cluster_api import API_VERSION, ClusterApi
 from gresgate.providers.gke import Gke
+from tests.support.controllers import create
 from tests.support.labs import running_lab
 
 SHAPE = PoolShape("GPU", "a3-highgpu-8g", "nvidia-h100-80gb", 8, 2, taints=(NodeTaint("team", "NoSchedule", "a"),))
@@ -134,19 +135,13 @@ async def cluster_api(lab):
     lab.api.delete(CLUSTERS)
 
 
-def create_cluster(lab, wanted=None, running=()):
-    spec = {"topology": {"version": wanted}} if wanted else {}
-    status = {"controlPlane": {"versions": [{"version": version} for version in running]}} if running else {}
-    lab.api.create(
-        CLUSTERS,
-        {
-            "apiVersion": API_VERSION,
-            "kind": "Cluster",
-            "metadata": {"name": "workload"},
-            "spec": spec,
-            "status": status,
-        },
-    )
+def create_cluster(lab, wanted=None, running=None):
+    user, spec = User(lab.api, "default"), {"topology": {"version": wanted}} if wanted else {}
+    if running:
+        group, kind = "controlplane.cluster.x-k8s.io", "KubeadmControlPlane"
+        create(user, {"apiVersion": f"{group}/v1beta2", "kind": kind, "status": {"version": running}}, name=running)
+        spec["controlPlaneRef"] = {"apiGroup": group, "kind": kind, "name": running}
+    create(user, {"apiVersion": API_VERSION, "kind": "Cluster", "spec": spec}, name="workload")
 
 
 @pytest.fixture(params=["gke", "cluster_api"])
@@ -227,7 +222,7 @@ async def test_a_machine_deployment_that_calls_itself_running_is_not_until_its_m
     assert (await cluster_api.provider.pool("gg-pool")).state is CloudState.CREATING
 
 
-@pytest.mark.parametrize(("running", "version"), [((), "v1.35.0"), (("v1.34.10", "v1.34.9", "v1.35.0"), "v1.34.9")])
+@pytest.mark.parametrize(("running", "version"), [(None, "v1.35.0"), ("v1.34.9", "v1.34.9")])
 async def test_machines_are_never_newer_than_the_clusters_control_plane(cluster_api, lab, running, version):
     create_cluster(lab, "v1.35.0", running)
     await cluster_api.following.create("gg-pool", SHAPE, TAGS)
@@ -275,7 +270,7 @@ async def test_gke_is_told_the_whole_shape(gke):
 
 
 def test_the_service_takes_a_gang_through_cluster_api_under_the_charts_rbac(lab):
-    create_cluster(lab, "v1.34.3")
+    create_cluster(lab, running="v1.34.3")
     machines, user = [{"type": "p5", "gpus": 8}], User(lab.api, "mig")
     provision = {"provider": "ClusterAPI", "namespaces": ["mig"], "machines": machines, "maxNodes": 1}
     lab.api.create(paths.GPU_POOLS, gpu_pool("machines", provision=provision))

@@ -64,7 +64,7 @@ class Scripts:
         self.scripts = scripts
         self.cache = Cache(self, "/things", Resource, lambda thing: thing, *({"part": part} for part in scripts))
 
-    def pages(self, path, query):
+    def pages(self, path, query, may_lag):
         return self.scripts[query["part"]].pages()
 
     def watch(self, path, query, version):
@@ -176,3 +176,21 @@ def test_a_list_whose_later_page_fails_does_not_count_as_synced():
     with pytest.raises(Expired):
         run_in_virtual_time(server.cache.fill())
     assert not server.cache.synced.is_set()
+
+
+def test_only_the_first_list_may_lag_so_that_the_cache_never_goes_back_in_time():
+    class Noting(Script):
+        async def pages(self, _path, _query, may_lag):
+            lags.append(may_lag)
+            async for page in super().pages():
+                yield page
+
+    async def follow():
+        script = Noting((1, []), Expired(), (2, []))
+        running = asyncio.create_task(Cache.of_all(script, "/things", Resource).run())
+        await script.over.wait()
+        running.cancel()
+
+    lags = []
+    run_in_virtual_time(follow())
+    assert lags == [True, False]

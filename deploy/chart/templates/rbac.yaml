@@ -117,6 +117,7 @@ metadata:
 rules:
   - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, list, create, delete]}
   - {apiGroups: [cluster.x-k8s.io], resources: [clusters], resourceNames: [{{ quote .cluster }}], verbs: [get]}
+  - {apiGroups: [controlplane.cluster.x-k8s.io], resources: ["*"], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
