@@ -153,6 +153,9 @@ _GKE_DEFAULT_SCOPES = (
 )
 
 
+_PROMETHEUS = Format("an address like http://prometheus.monitoring:9090", r"(https?://\S+)?")
+
+
 class GkeSettings(Section):
     cluster: Annotated[str, _GKE_CLUSTER]
     zone: Name
@@ -214,6 +217,7 @@ class Settings(Section):
     # Those that are no Slurm tenants, and whose whole GPUs come from the agent.
     whole_gpu_namespaces: Annotated[tuple[str, ...], ListOf(formats.NAMESPACE)] = ()
     workload_kinds: dict[Annotated[str, RESOURCE], DeclaredKind] = {}
+    prometheus_url: Annotated[str, _PROMETHEUS] = ""
 
     rules = (
         Rule(

@@ -25,6 +25,16 @@ LOANS = Gauge("gresgate_loans", "GPUs that are borrowed from Slurm, by the loan'
 LOANS_DUE = Gauge(
     "gresgate_loan_due_back", "1 for each borrowed GPU that Slurm should have again", ["node", "slurm_job"]
 )
+CORDONED_GPUS = Gauge("gresgate_cordoned_gpu", "1 for each cordoned GPU", ["node", "gpu", "cause"])
+USAGE = Gauge(
+    "gresgate_usage",
+    "The GPUs and compute slices that pods have, and the pods that wait",
+    ["measure", "pod_namespace", "pool", "profile", "job_in_slurm"],
+)
+USAGE_IS_CURRENT = Gauge(
+    "gresgate_usage_is_current", "1 once gresgate_usage is exported, and absent before", ["source"]
+)
+PAUSED = Gauge("gresgate_paused", "1 while an admin has paused deletions")
 CLOUD_POOLS = Gauge("gresgate_cloud_pools", "NodePoolClaims, by phase", ["phase"])
 EVICTIONS = Counter(
     "gresgate_evictions", "Pods deleted because their job, their slice or their loan was lost", ["reason"]

@@ -14,6 +14,7 @@ from fastapi import APIRouter, FastAPI
 from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.dra import read_claims
 from gresgate.cluster.handles import Cluster
+from gresgate.cluster.history import History
 from gresgate.cluster.observing import ObservingKube, observing
 from gresgate.cluster.snapshot import Snapshot
 from gresgate.config import PoolSettings, Settings, SlurmSettings
@@ -25,7 +26,9 @@ from gresgate.endpoints.debug import debug_routes
 from gresgate.endpoints.gauges import refresh_gauges
 from gresgate.endpoints.health import health_routes
 from gresgate.endpoints.journal import Journal
+from gresgate.endpoints.rights import Authorizer
 from gresgate.endpoints.stalls import Stalls
+from gresgate.endpoints.views import Views
 from gresgate.extender.binder import Binder
 from gresgate.extender.chooser import Chooser
 from gresgate.extender.routes import extender_routes
@@ -37,6 +40,7 @@ from gresgate.runtime.lease import Lease
 from gresgate.runtime.supervisor import Supervisor
 from gresgate.runtime.work import run_all
 from gresgate.slurm.api import Slurm
+from gresgate.webhook.reports import report_routes
 from gresgate.webhook.routes import webhook_routes
 from gresgate.webhook.unknown_tenants import unknown_tenant_routes
 
@@ -52,7 +56,7 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
     settings = settings.model_copy(deep=True)  # for its tenants are replaced in place
     async with AsyncExitStack() as stack:
         kube = watched = await stack.enter_async_context(Kube(settings.kubeconfig, compressed=False))
-        slurm = backend = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        slurm = backend = await stack.enter_async_context(slurm_backend(settings.slurm))
         providers = await _providers(settings.pools, kube, stack)
         if settings.observe_only:
             watched = await stack.enter_async_context(ObservingKube(settings.kubeconfig))
@@ -68,8 +72,11 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
 
         lease = Lease(kube, settings.namespace, identity, lead_once_ready)
         edits = Edits(origin or Origin(), settings, kube, backend, cluster.tenant_changes.notify, lambda: lease.held)
-        journal, answers = Journal(snapshot), Answers(snapshot, lambda: chooser.inventory, settings)
-        loops = Supervisor(snapshot, chooser, keeper, edits, lease, journal)
+        journal, history = Journal(snapshot), History(cluster, settings.namespace)
+        loops = Supervisor(snapshot, chooser, keeper, edits, lease, journal, history)
+        answers = Answers(snapshot, lambda: chooser.inventory, settings, history, backend)
+        authorizer = Authorizer(kube, snapshot, settings)
+        views = Views(snapshot, settings, backend, authorizer, journal)
 
         checks = {"caches": lambda: chooser.ready, "certificate": keeper.ready.is_set, "tenants": edits.are_followed}
         health = health_routes(snapshot, loops, checks, lambda: refresh_gauges(snapshot, chooser.inventory, settings))
@@ -83,8 +90,15 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
             partial(read_claims, kube),
         )
         extender = extender_routes(chooser, Binder(cluster, chooser, slurm, settings.installation))
+        reports = report_routes(views.status, history.note_request)
         # Debug routes take bearer tokens, so they are served over TLS alone.
-        over_tls = [admission, unknown_tenant_routes(), debug_routes(kube, snapshot, journal), health]
+        over_tls = [
+            admission,
+            unknown_tenant_routes(),
+            reports,
+            debug_routes(kube, snapshot, authorizer, views),
+            health,
+        ]
         gc.freeze()  # the modules live for good, and walking them would make each full collection a stall
         gc.set_threshold(_NEW_OBJECTS)
         await run_all(
@@ -99,7 +113,7 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
 async def reconcile(kube: Kube, settings: Settings) -> None:
     """Runs the leader's reconcilers alone, with the caller's own rights, until cancelled."""
     async with AsyncExitStack() as stack:
-        slurm = await stack.enter_async_context(_slurm_backend(settings.slurm))
+        slurm = await stack.enter_async_context(slurm_backend(settings.slurm))
         providers = await _providers(settings.pools, kube, stack)
         cluster = Cluster(kube, Snapshot(kube, namespace=settings.namespace))
         async with asyncio.TaskGroup() as tasks:
@@ -107,7 +121,7 @@ async def reconcile(kube: Kube, settings: Settings) -> None:
             tasks.create_task(lead(cluster, slurm, providers, settings))
 
 
-def _slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
+def slurm_backend(settings: SlurmSettings | None) -> AbstractAsyncContextManager[Slurm | None]:
     if settings is None:
         return nullcontext()
     # Imported here, so that a site without Slurm starts sooner.

@@ -79,6 +79,9 @@ poolsSecret: ""
 # `wholeGpus: Agent`. A Slurm tenant has its own key, wholeGpus.
 wholeGpuNamespaces: []
 
+# The Prometheus that scrapes gresgate, from which `gresgate usage` and the page read the use of pods outside Slurm.
+prometheusUrl: ""
+
 # The `pools` section of the configuration: the providers that GpuPools may name, and their timing.
 pools: {}
 # For the service account, such as the one that binds it to a Google identity.
@@ -91,16 +94,14 @@ uninstall:
 rbac:
   # The kinds of owner that gresgate reads, for job settings, gang sizes and the end of a pool's workload.
   # In a tenant with `users`, the webhook also records who made each of these.
+  # The chart adds the kinds of MPI, Ray, Trainer and Kubernetes' gang API, unless their group is given here as [].
   owners:
     apps: [deployments, replicasets, statefulsets]
     batch: [cronjobs, jobs]
     jobset.x-k8s.io: [jobsets]
-    kubeflow.org: [mpijobs, pytorchjobs]
+    kubeflow.org: [pytorchjobs]
     leaderworkerset.x-k8s.io: [leaderworkersets]
-    ray.io: [rayclusters, rayjobs, rayservices]
-    scheduling.k8s.io: [podgroups, workloads]
     scheduling.x-k8s.io: [podgroups]
-    trainer.kubeflow.org: [trainingruntimes, trainjobs]
 
 # Further kinds of workload whose pods form a gang or share a pool (docs/workloads.md). gresgate may read these too.
 workloadKinds: {}

@@ -81,3 +81,27 @@ groups:
         annotations:
           summary: "The webhook's certificate expires within a week"
           runbook: docs/operations.md#gresgatecertificateexpires
+      - alert: GresgateTokenExpires
+        expr: >-
+          min(gresgate_token_expiry_timestamp_seconds > 0) - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The Slurm token expires within a week"
+          runbook: docs/operations.md#gresgatetokenexpires
+      - alert: GresgateIsPaused
+        expr: >-
+          max(gresgate_paused) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Deletions have been paused for an hour, so pods may outlive their Slurm jobs"
+          runbook: docs/operations.md#gresgateispaused
+      - alert: GresgateGpuIsFaulty
+        expr: >-
+          max by (node, gpu) (gresgate_cordoned_gpu{cause="fault"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of node {{ $labels.node }} has reported a fatal error, and is cordoned"
+          runbook: docs/operations.md#gresgategpuisfaulty

@@ -131,7 +131,7 @@ class Carving:
         return True
 
     def _needs_mig(self, card: Card) -> bool:
-        """Says whether to turn MIG on for good.
+        """Says whether to turn MIG on for as long as the node is in its pool.
 
         A switch that is pending is tried again, for it goes through once nothing holds the GPU open.
         """
@@ -142,6 +142,8 @@ class Carving:
             try:
                 if why_not:
                     raise HardwareError(f"MIG stays off while {why_not}")
+                if card.switches_freely and isinstance(self._hardware, SwitchingHardware):
+                    self.switches.remember(card.uuid)
                 self._hardware.enable_mig(card.uuid)
             except HardwareError as error:
                 self.problems[card.uuid] = str(error)
@@ -221,10 +223,10 @@ class Carving:
         return None
 
     def _forget_settled_switches(self) -> None:
-        """Forgets the GPUs that are whole again, and those that a carved pool or somebody else has taken over."""
+        """Forgets the GPUs that are whole again, and those that somebody else has taken over."""
         held = {holding.gpu for holding in self._holdings}
         for card in self.cards.values():
-            if card.mode in WHOLE_MODES or self._wanted.carve or (card.instances and card.uuid not in held):
+            if card.mode in WHOLE_MODES or (card.instances and card.uuid not in held):
                 self.switches.forget(card.uuid)
 
     def _give_up_on_modes(self, may_switch: bool) -> None:

@@ -25,6 +25,10 @@ def surveyed(boot_id: str, problem: str, carving: Carving, holdings: list[Holdin
     else:
         models = tuple(dict.fromkeys(card.model for card in cards if card.mode is Mode.ON))
         gpus = tuple(_gpu(card, carving.problems.get(card.uuid)) for card in cards)
+    turned_on = carving.switches.turned_on
+    gpus = tuple(
+        replace(g, fatal=card.fatal, turned_on=card.uuid in turned_on) for g, card in zip(gpus, cards, strict=True)
+    )
     return GpuNodeStatus(
         boot_id=boot_id,
         problem=problem,

@@ -29,7 +29,7 @@ def is_sharing(terms: Terms, holdings: Collection[Holding]) -> bool:
     """Says whether the agent hands out whole GPUs here, or has still to serve or undo what that began."""
     spec = terms.spec
     pieces: tuple[Allocation | Holding, ...] = (*spec.allocations, *holdings)
-    is_unfinished = spec.loans or terms.fences or terms.turned_on
+    is_unfinished = spec.loans or terms.fences or (terms.turned_on and not spec.carve)
     return bool(spec.whole_gpus or is_unfinished or any(p.is_whole or p.job is not None for p in pieces))
 
 

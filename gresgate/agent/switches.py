@@ -37,10 +37,8 @@ class Switches:
         resting = failure is not None and self._clock() < failure.at + failure.retry_seconds
         if to is Mode.ON and resting:
             return
-        if to is Mode.ON:  # first, so that a crash leaves no switch unaccounted for
-            self._host.turned_on.mkdir(parents=True, exist_ok=True)
-            (self._host.turned_on / gpu).touch()
-            self.turned_on |= {gpu}
+        if to is Mode.ON:
+            self.remember(gpu)
         self._under_way = gpu
         try:
             if to is Mode.ON:
@@ -54,6 +52,12 @@ class Switches:
         finally:
             self._under_way = ""
             self._host.hung_switch.unlink(missing_ok=True)
+
+    def remember(self, gpu: str) -> None:
+        """Notes that MIG is about to go on. That comes first, so that a crash leaves no switch unaccounted for."""
+        self._host.turned_on.mkdir(parents=True, exist_ok=True)
+        (self._host.turned_on / gpu).touch()
+        self.turned_on |= {gpu}
 
     def forget(self, gpu: str) -> None:
         """Notes that the GPU's mode is no longer the agent's to undo."""

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from gresgate.cli import bench, daemons, inspection, lab, maintenance
+from gresgate.cli import bench, daemons, gpus, inspection, lab, maintenance, usage
 
 app = typer.Typer(
     help="Gates Kubernetes pods on Slurm jobs and on MIG slices carved on demand.",
@@ -18,13 +18,16 @@ app = typer.Typer(
 )
 app.command()(inspection.explain)
 app.command()(inspection.status)
+app.command()(usage.usage)
 app.command()(inspection.doctor)
+app.command()(gpus.drain)
 app.command()(maintenance.pause)
 app.command()(maintenance.resume)
 app.command()(maintenance.uninstall)
 app.command()(daemons.serve)
 app.command()(daemons.agent)
 app.command()(lab.demo)
+app.add_typer(gpus.app, name="gpu")
 app.add_typer(lab.app, name="lab")
 app.add_typer(bench.app, name="bench")
 

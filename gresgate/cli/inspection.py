@@ -19,18 +19,24 @@ from gresgate.cli.connection import (
 from gresgate.cli.running import Format, Output, emit, reporting
 from gresgate.core import names
 from gresgate.core.errors import Invalid
+from gresgate.core.reasons import Reason
 
 if TYPE_CHECKING:
-    from gresgate.commands.status import Status
     from gresgate.core.report.explanation import Explanation
+    from gresgate.core.report.status import Status
     from gresgate.kube.client import Kube
+
+_MISTAKES = (Reason.REFUSED, Reason.MISSPELT, Reason.SLURM_REFUSED, Reason.NO_SLURM_NODE)
 
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", show_default="the context's")]
 Everywhere = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")]
 
 
 def explain(
-    pod: Annotated[str | None, typer.Argument(show_default="every pod that waits")] = None,
+    pod: Annotated[
+        str | None,
+        typer.Argument(metavar="[POD | KIND/NAME | node/NAME | SLURM_JOB_ID]", show_default="all that waits"),
+    ] = None,
     file: Annotated[str | None, typer.Option("--filename", "-f", help="Manifests to try, or - for stdin.")] = None,
     namespace: Namespace = None,
     everywhere: Everywhere = False,
@@ -38,8 +44,10 @@ def explain(
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Say why a pod waits, and what to do. With -f, say what would happen, and exit with 1 on a refusal."""
-    from gresgate.commands.explain import as_text, explain_pods, explain_template
+    """Say why a pod waits or was ended. With -f, say what would happen, and exit with 1 on a mistake."""
+    from gresgate.commands.explain import Explainer
+    from gresgate.commands.explain_text import as_text
+    from gresgate.commands.forecast import explain_template
     from gresgate.commands.manifests import templates_in
     from gresgate.kube.credentials import default_namespace
 
@@ -52,26 +60,33 @@ def explain(
         here = namespace or default_namespace(kubeconfig_of(kubeconfig), context)
         if templates:
             return [await explain_template(kube, here, template) for template in templates]
-        return await explain_pods(
-            kube, None if everywhere else here, pod and pod.removeprefix("pod/").removeprefix("pods/")
-        )
+        return await Explainer(kube, None if everywhere else here, groups=output is Format.TEXT).explain(pod)
 
     explanations = with_cluster(kubeconfig, context, work)
-    single = len(explanations) == 1 and (pod or file)
+    is_workload = "/" in (pod or "").removeprefix("pod/").removeprefix("pods/").removeprefix("node/")
+    single = len(explanations) == 1 and (pod or file) and not is_workload
     emit(output, explanations[0] if single else {"items": explanations}, as_text(explanations))
-    raise typer.Exit(int(any(explanation.reason == "Refused" for explanation in explanations)))
+    mistakes = (each.reason in _MISTAKES or each.warnings for each in explanations)
+    raise typer.Exit(int(bool(file) and any(mistakes)))
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Draw it again on each change.")] = False,
-    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="Whose queue.", show_default="all")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Only its pods.", show_default="all")
+    ] = None,
+    user: Annotated[str, typer.Option(help="Only what this Slurm user has or waits for.", show_default=False)] = "",
+    node: Annotated[str, typer.Option(help="Only this node.", show_default=False)] = "",
+    pool: Annotated[str, typer.Option(help="Only this GpuPool's nodes.", show_default=False)] = "",
     everywhere: Everywhere = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Show pools, nodes, each GPU's slots with their owners, and the queue."""
-    from gresgate.commands.status import StatusReader, drawn
+    """Show who has each GPU, and the pods and Slurm jobs that wait. A large cluster gets a summary."""
+    from gresgate.commands.status import StatusReader, check_names
+    from gresgate.commands.status_drawing import drawn
+    from gresgate.core.report.status import Query
     from gresgate.kube.credentials import default_namespace
 
     def show(seen: "Status") -> None:
@@ -82,11 +97,17 @@ def status(
         emit(output, seen, drawn(seen))
 
     async def work(kube: "Kube") -> None:
-        reader, own = StatusReader(kube), default_namespace(kubeconfig_of(kubeconfig), context)
-        await (reader.open(None, None) if everywhere else reader.open(namespace, own))
+        # As in the first release, JSON and YAML list every node whatever the namespace.
+        query = Query("" if everywhere else namespace or "", user, node, pool, every_node=output is not Format.TEXT)
+        summarized = output is Format.TEXT and query == Query()
+        await check_names(kube, query)
+        reader = StatusReader(kube, None if everywhere else default_namespace(kubeconfig_of(kubeconfig), context))
         if watch:
-            await reader.watch(show)
-        show(reader.status())
+            await reader.watch(query, summarized, show)
+        seen = await reader.read(query, summarized)
+        if node and not (seen.nodes or seen.hidden or query.looks_at_holders or pool):
+            raise Invalid(f"there is no node {node!r} with GPUs")
+        show(seen)
 
     with_cluster(kubeconfig, context, work)
 

@@ -1,5 +1,6 @@
 """The commands by which an admin holds gresgate back, or takes it away."""
 
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,7 +12,6 @@ import typer
 from gresgate.cli.connection import Context, Home, Kubeconfig, SlurmTokenFile, SlurmUrl, slurm_overrides, with_cluster
 from gresgate.cli.running import Format, Output, emit
 from gresgate.core import names
-from gresgate.core.errors import Invalid
 
 if TYPE_CHECKING:
     from gresgate.commands.uninstall import Uninstall
@@ -46,6 +46,7 @@ def resume(namespace: Home = names.NAMESPACE, kubeconfig: Kubeconfig = None, con
 def uninstall(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")] = False,
     end_pods: Annotated[bool, typer.Option("--end-pods", help="Delete the pods that depend on gresgate.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before that.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait.")] = 1800,
     namespace: Home = names.NAMESPACE,
     kubeconfig: Kubeconfig = None,
@@ -65,6 +66,10 @@ def uninstall(
             emit(output, {"pods": pods, "steps": STEPS}, listed + steps)
             if dry_run:
                 return
+            _say(f"This is the cluster at {kube.server}.")
+            # Only a person is asked, for the chart's hook and scripts written for the first release give no answer.
+            if pods and end_pods and not yes and sys.stdin.isatty():
+                typer.confirm(f"End these {len(pods)} pod(s)?", abort=True, err=True)
             await removal.run(end_pods, timeout)
         if not isinstance(removal, LateUninstall):
             _say(f"Nothing is left. Now remove the chart: helm uninstall gresgate -n {namespace}")
@@ -82,7 +87,7 @@ def uninstall(
 @asynccontextmanager
 async def _removal(kube: "Kube", namespace: str, overrides: dict[str, str]) -> AsyncIterator["Uninstall"]:
     from gresgate.commands.installed import installed_settings
-    from gresgate.commands.switches import SwitchClient
+    from gresgate.commands.switches import SwitchClient, not_installed
     from gresgate.commands.uninstall import LateUninstall, Uninstall
 
     if await SwitchClient(kube, namespace).is_installed():
@@ -92,7 +97,7 @@ async def _removal(kube: "Kube", namespace: str, overrides: dict[str, str]) -> A
 
     with TemporaryDirectory() as scratch:
         if (settings := await installed_settings(kube, namespace, overrides, Path(scratch))) is None:
-            raise Invalid(f"gresgate is not installed in namespace {namespace}; name its own with -n")
+            raise await not_installed(kube, namespace)
         yield LateUninstall(kube, namespace, _say, lambda: service.reconcile(kube, settings))
 
 

@@ -11,7 +11,7 @@ from gresgate.providers.api import Provider
 from gresgate.slurm.api import Slurm
 
 _Client = TypeVar("_Client", Slurm, Provider)
-_READS = ("states", "job", "nodes", "node", "pools", "pool", "operation")
+_READS = ("states", "job", "nodes", "node", "pools", "pool", "operation", "survey")
 
 
 class ObservingKube(Kube):

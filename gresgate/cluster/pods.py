@@ -17,6 +17,7 @@ from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.kube import paths
 from gresgate.kube.client import Json, Kube, Patch
+from gresgate.runtime.listeners import Listeners
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Pods:
     def __init__(self, kube: Kube, snapshot: Snapshot) -> None:
         self._kube = kube
         self._snapshot = snapshot
+        self.evictions: Listeners[[Pod, Verdict]] = Listeners()  # those by the Eviction API, which keeps no cause
 
     async def read(self, ref: PodRef) -> Pod | None:
         """Reads the pod from the API server. None is proof that it is gone."""
@@ -100,10 +102,9 @@ class Pods:
         Raises Throttled if a disruption budget forbids it.
         """
         await self._refuse_if_paused(pod, verdict)
-        options = {"preconditions": {"uid": pod.key}, "dryRun": ["All"] if dry_run else None}
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.ref.name}}
-        await self._kube.send("POST", paths.pod(pod.ref) + "/eviction", eviction | {"deleteOptions": options})
+        await self._kube.send("POST", paths.pod(pod.ref) + "/eviction", eviction_of(pod, dry_run))
         if not dry_run:
+            self.evictions.notify(pod, verdict)
             await self.record_event(pod, verdict)
             metrics.EVICTIONS.labels(verdict.reason).inc()
             log.info("evicted pod %s: %s", pod.ref, verdict.message)
@@ -134,6 +135,11 @@ class Pods:
         how = Patch.STRATEGIC if subresource else Patch.MERGE  # which is cheaper, but would replace all conditions
         manifest = await self._kube.patch(paths.pod(pod.ref) + subresource, body, PodManifest, how)
         return self._snapshot.pods.absorb(Pod.of(manifest))
+
+
+def eviction_of(pod: Pod, dry_run: bool = False) -> Json:
+    options = {"preconditions": {"uid": pod.key}, "dryRun": ["All"] if dry_run else None}
+    return {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.ref.name}, "deleteOptions": options}
 
 
 def _identity(pod: Pod) -> dict[str, str]:

@@ -59,6 +59,7 @@ class Snapshot:
             self.budgets,
         )
         self.pods_on = self.pods.index(lambda pod: pod.node)
+        self.other_gpu_pods_on = self.other_pods.index(lambda pod: pod.demand.wants_devices and pod.node)
         self._jobless = [cache.index(is_jobless) for cache in (self.pods, self.other_pods)]
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from gresgate.core import names
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.pod import job_notes
+from gresgate.core.workloads.lineage import annotations_of, is_template, labels_of, parts_of
 from gresgate.documents import documents_in
 from gresgate.kube.client import Json
-
-KINDS = ("Pod", "Job", "CronJob", "Deployment", "ReplicaSet", "StatefulSet", "JobSet")
-_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class Template(NamedTuple):
@@ -20,13 +19,23 @@ class Template(NamedTuple):
     namespace: str
     pod: Json
     together: int
+    workload: Json = {}
+
+
+class _AsKubectl(yaml.SafeLoader):
+    """Reads dates and 4:00:00 as text, as kubectl does. YAML 1.1 would make 14400 of the latter."""
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        tag = str(super().resolve(kind, value, implicit))  # type: ignore[no-untyped-call]
+        is_text = tag.endswith(":timestamp") or (tag.endswith((":int", ":float")) and ":" in value)
+        return self.DEFAULT_SCALAR_TAG if is_text else tag
 
 
 def templates_in(raw: bytes, source: str) -> list[Template]:
     try:
-        # Through JSON, for YAML makes a date of an unquoted timestamp.
-        objects = list(_flattened(json.loads(json.dumps(documents_in(raw), default=str))))
-        templates = [template for item in objects if item.get("kind") in KINDS for template in _templates(item)]
+        # Through JSON, which makes text of every key and a copy of every alias.
+        objects = list(_flattened(json.loads(json.dumps(documents_in(raw, _AsKubectl), default=str))))
+        templates = [template for item in objects for template in _templates(item)]
     except KeyError as error:
         raise Invalid(f"{source}: a workload lacks the field {error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -34,7 +43,7 @@ def templates_in(raw: bytes, source: str) -> list[Template]:
     except (AttributeError, TypeError):
         raise Invalid(f"{source}: a manifest, or a part of one, is not a mapping or a list where it must be") from None
     if not templates:
-        raise Invalid(f"{source} holds none of: {', '.join(KINDS)}")
+        raise Invalid(f"{source} holds no pod, and no workload with a pod template")
     return templates
 
 
@@ -49,24 +58,34 @@ def _flattened(item: Any) -> Iterator[Json]:
 
 
 def _templates(workload: Json) -> Iterator[Template]:
-    metadata, spec = workload.get("metadata") or {}, workload["spec"]
-    title = f"{workload['kind']}/{metadata.get('name') or metadata.get('generateName', '')}"
-    parts: list[tuple[str, Any]]
-    match workload["kind"]:
-        case "Pod":
-            parts = [(title, {"template": workload})]
-        case "CronJob":
-            parts = [(title, spec["jobTemplate"]["spec"])]
-        case "JobSet":
-            parts = [(f"{title}/{job['name']}", job["template"]["spec"]) for job in spec["replicatedJobs"]]
-        case _:
-            parts = [(title, spec)]
-    for name, part in parts:
-        own = part["template"].get("metadata") or {}
-        indexed = part.get("completionMode", "Indexed" if workload["kind"] == "JobSet" else "") == "Indexed"
-        labels = (own.get("labels") or {}) | ({_INDEX: "0"} if indexed else {})
-        annotations = job_notes(metadata.get("annotations") or {}) | (own.get("annotations") or {})
+    """Yields a pod for each template in an object of any kind."""
+    metadata = workload.get("metadata") or {}
+    title = f"{workload.get('kind')}/{metadata.get('name') or metadata.get('generateName', '')}"
+    if workload.get("kind") == "Pod":
+        found: list[tuple[Json, str, Json]] = [({}, "", workload)]
+    else:
+        holders = parts_of(workload.get("spec"))
+        found = [
+            (h, key, part) for h in holders for key, part in h.items() if isinstance(part, dict) and is_template(part)
+        ]
+    for number, (holder, key, template) in enumerate(found, start=1):
+        labels = labels_of(template) | _given_by_controller(workload["kind"], holder)
+        annotations = job_notes(annotations_of(workload)) | annotations_of(template)
         pod_metadata = {"generateName": "explain-", "labels": labels, "annotations": annotations}
-        together = int(part.get("parallelism", part.get("replicas", 1)))
-        pod = {"metadata": pod_metadata, "spec": dict(part["template"]["spec"])}
-        yield Template(name, metadata.get("namespace", ""), pod, together)
+        together = int(next((holder[size] for size in ("parallelism", "replicas", "size") if size in holder), 1))
+        pod = {"metadata": pod_metadata, "spec": dict(template["spec"])}
+        role = _role_of(workload, holder, key) or (str(number) if len(found) > 1 else "")
+        yield Template(f"{title}/{role}".rstrip("/"), metadata.get("namespace", ""), pod, together, workload)
+
+
+def _role_of(workload: Json, holder: Json, key: str) -> str:
+    jobs = workload["spec"].get("replicatedJobs", ())
+    named = next((job["name"] for job in jobs if job["template"]["spec"] is holder), holder.get("groupName"))
+    return str(named or ("" if key == "template" else key))
+
+
+def _given_by_controller(kind: str, holder: Json) -> dict[str, str]:
+    """Returns a label by which gresgate would know that the pod is one of a group."""
+    is_grouped = kind not in ("Pod", "Job", "CronJob", "Deployment", "ReplicaSet", "StatefulSet", "DaemonSet")
+    is_indexed = holder.get("completionMode", "Indexed" if is_grouped else "") == "Indexed"
+    return {names.COMPLETION_INDEX: "0"} if is_indexed else {}

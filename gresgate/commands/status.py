@@ -1,146 +1,132 @@
-"""Shows pools, nodes, GPUs, loans and the queue, as far as the user's rights reach."""
+"""Reads who has each GPU and who waits, as far as the user's rights reach.
+
+The service knows Slurm's jobs too, so it is asked first. While it is down, or without the role gresgate-viewer, the
+command lists what the user may list.
+"""
 
 import asyncio
-import time
 from collections.abc import Callable
-from operator import attrgetter
+from contextlib import suppress
 from typing import Any
 
-from rich.console import Group, RenderableType
-from rich.text import Text
+import msgspec
+from msgspec.structs import replace
 
 from gresgate.cluster.cache import Cache
+from gresgate.cluster.overview import Overview
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.commands.terminal import printable, table
-from gresgate.core.objects.records import Record
-from gresgate.core.report import overview
-from gresgate.core.report.loans import spell_end
+from gresgate.core import names
+from gresgate.core.errors import Invalid, suggestion
+from gresgate.core.objects.records import Resource
+from gresgate.core.report.explanation import ANSWER
+from gresgate.core.report.slurm_state import Rights, SlurmState
+from gresgate.core.report.status import MOST_ROWS, Query, Status, pages_of
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
-from gresgate.kube.errors import Denied
+from gresgate.kube.errors import Denied, KubeError, NotServed
 from gresgate.runtime.work import run_all
 
-_SLOT_WIDTH, _PACE_SECONDS = 10, 0.5
-_COLOURS = {1: "green", 2: "cyan", 4: "yellow"}
-_USUAL_SLOTS = 8  # the width at which a GPU without MIG is drawn
-_UNCARVED = {"Loan": "borrowed from Slurm", "Slurm": "left to Slurm", "Free": "free, whole"}
+MOST_NODES_DRAWN = 32
+_PACE_SECONDS = 1
 
 
-class Status(Record, frozen=True, omit_defaults=False):
-    pools: list[overview.PoolRow]
-    cloud_pools: list[overview.PoolClaimRow]
-    nodes: list[overview.NodeRow]
-    queue: list[overview.PodRow]
-    hidden: list[str]  # what the user may not list
-    loans: list[overview.LoanRow]
+class NoAnswer(KubeError):
+    """The service has not answered a StatusReview."""
+
+
+async def ask_status(kube: Kube, query: Query) -> Status:
+    review = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "StatusReview", "spec": query}
+    try:
+        await kube.send("POST", paths.STATUS_REVIEWS, review | {"metadata": {"name": "status"}}, {"dryRun": "All"})
+    except Denied:
+        raise NoAnswer("you lack the ClusterRole gresgate-viewer") from None
+    except NotServed:
+        raise NoAnswer("the cluster lacks the CRD of StatusReview; apply the chart's crds folder") from None
+    except KubeError as refusal:
+        if answer := str(refusal).partition(ANSWER)[2]:
+            return msgspec.json.decode(answer, type=Status)
+    raise NoAnswer("gresgate does not answer")
 
 
 class StatusReader:
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: Kube, own_namespace: str | None = None) -> None:
+        """One who may not list the pods of all namespaces gets those of `own_namespace`."""
+        self._kube = kube
+        self._own_namespace = own_namespace
         self._snapshot = Snapshot(kube)
-        self._readable: list[Cache[Any]] = []
+        self._overview = Overview(self._snapshot)
+        self._listed: list[Cache[Any]] = []
         self._hidden: list[str] = []
 
-    async def open(self, namespace: str | None, fallback: str | None) -> None:
-        """Lists what the user may read. One who may not list the pods of all namespaces gets those of `fallback`."""
+    async def read(self, query: Query, summarized: bool = False) -> Status:
+        """Returns all that the query keeps. If `summarized`, a large cluster gets its summary in place of its nodes."""
+        query = replace(query, rows=MOST_NODES_DRAWN if summarized else MOST_ROWS)
+        status = await self._page(query)
+        if summarized and status.totals.nodes > MOST_NODES_DRAWN:
+            return replace(status, nodes=[], loans=[])
+        for page in range(1, pages_of(status, query)):
+            more = await self._page(replace(query, page=page))
+            status.nodes.extend(more.nodes)
+            status.loans.extend(more.loans)
+            status.queue.extend(more.queue)
+            status.pending_jobs.extend(more.pending_jobs)
+        return status
+
+    async def watch(self, query: Query, summarized: bool, show: Callable[[Status], None]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            shown, is_following = None, False
+            while True:
+                if (status := await self.read(query, summarized)) != shown:
+                    show(shown := status)
+                if self._listed and not is_following:
+                    is_following = bool(tasks.create_task(run_all(*self._listed)))
+                await asyncio.sleep(_PACE_SECONDS)
+
+    async def _page(self, query: Query) -> Status:
+        try:
+            return await ask_status(self._kube, query)
+        except NoAnswer as error:
+            if not self._listed:
+                await self._list(query.namespace)
+            status = await self._overview.status(query, SlurmState(trouble=str(error)), Rights())
+            return replace(status, hidden=self._hidden)
+
+    async def _list(self, namespace: str) -> None:
         snapshot = self._snapshot
-        for cache in (snapshot.pools, snapshot.pool_claims, snapshot.gpu_nodes, snapshot.nodes):
+        groups: list[list[Cache[Any]]] = [
+            [snapshot.pools],
+            [snapshot.pool_claims],
+            [snapshot.nodes, snapshot.gpu_nodes],
+        ]
+        for caches in groups:
             try:
-                await cache.fill()
-                self._readable.append(cache)
+                for cache in caches:
+                    await cache.fill()
+                    self._listed.append(cache)
             except Denied:
                 self._hidden.append(cache.path.rpartition("/")[2])
         try:
-            await self._open_pods(namespace)
+            await self._list_pods(None)
         except Denied:
-            if namespace or not fallback:
+            if not (namespace := namespace or self._own_namespace or ""):
                 raise
-            await self._open_pods(fallback)
+            await self._list_pods(namespace)
             self._hidden.append("the pods of other namespaces")
 
-    def status(self) -> Status:
-        snapshot, by_name = self._snapshot, attrgetter("key")
-        records = sorted(snapshot.gpu_nodes, key=by_name) if snapshot.nodes in self._readable else []
-        return Status(
-            [overview.pool_row(pool) for pool in sorted(snapshot.pools, key=by_name)],
-            [overview.pool_claim_row(claim) for claim in sorted(snapshot.pool_claims, key=by_name)],
-            [overview.node_row(record, snapshot.nodes.get(record.key)) for record in records],
-            [overview.pod_row(pod) for pod in sorted(snapshot.waiting, key=attrgetter("rank"))],
-            self._hidden,
-            [row for record in records for row in overview.loan_rows(record)],
-        )
-
-    async def watch(self, show: Callable[[Status], None]) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(run_all(*self._readable))
-            shown = None
-            while True:
-                if (status := self.status()) != shown:
-                    show(shown := status)
-                await asyncio.sleep(_PACE_SECONDS)
-
-    async def _open_pods(self, namespace: str | None) -> None:
-        pods = self._snapshot.pods
-        pods.path = paths.namespaced("v1", namespace, "pods") if namespace else paths.PODS
-        await pods.fill()
-        self._readable.append(pods)
+    async def _list_pods(self, namespace: str | None) -> None:
+        for cache in (self._snapshot.pods, self._snapshot.other_pods):
+            cache.path = paths.namespaced("v1", namespace, "pods") if namespace else paths.PODS
+            await cache.fill()
+            self._listed.append(cache)
 
 
-def drawn(status: Status) -> RenderableType:
-    pools = ((p.name, p.nodes, p.gpus, p.free_slices, p.problem) for p in status.pools)
-    cloud_pools = ((c.name, c.owner, c.phase, c.message) for c in status.cloud_pools)
-    loans = ((n.job, n.node, n.gpu, n.state, n.slices, spell_end(n.end_time or 0), n.note) for n in status.loans)
-    queue = ((p.pod, p.asks, _age(time.time() - p.created), p.job, p.reason, p.message) for p in status.queue)
-    parts: list[RenderableType | None] = [
-        table(("GPUPOOL", "NODES", "GPUS", "FREE SLICES", "PROBLEM"), pools) if status.pools else None,
-        table(("CLOUD POOL", "FOR", "PHASE", "PROGRESS"), cloud_pools) if status.cloud_pools else None,
-        Text("\n").join(_node(node) for node in status.nodes if node.gpus or node.problem),
-        table(("LOAN", "NODE", "GPU", "STATE", "SLICES", "ENDS", "NOTE"), loans) if status.loans else None,
-        table(("WAITING", "ASKS", "AGE", "JOB", "REASON", "WHY"), queue) if status.queue else Text("No pod waits."),
-        Text(f"You may not list {', '.join(status.hidden)}.", "dim") if status.hidden else None,
-    ]
-    return Group(*[line for part in parts if part for line in (part, "")][:-1])
-
-
-def _node(node: overview.NodeRow) -> Text:
-    text = Text.assemble((node.name, "bold"), (f" ({node.pool}) ", "dim"), (printable(node.problem), "red"))
-    text.append(node.lending, "dim" if node.lends else "red")
-    for gpu in node.gpus:
-        text.append(f"\n  GPU {gpu.index:<2}").append(_slots(gpu) if gpu.use == "Slices" else _whole(gpu))
-        text.append("" if gpu.slurm_index in (None, gpu.index) else f" index {gpu.slurm_index} in Slurm", "dim")
-        text.append(f" {printable(gpu.problem)}".rstrip(), "red").append(f" {printable(gpu.fixed)}".rstrip(), "yellow")
-    return text
-
-
-def _slots(gpu: overview.GpuRow) -> Text:
-    text, slices, slot = Text(), {piece.start: piece for piece in gpu.slices}, 0
-    while slot < gpu.slots:
-        piece = slices.get(slot)
-        size, style = (piece.size, _COLOURS.get(piece.size, "magenta")) if piece else (1, "dim")
-        text.append(f"[{_label(piece, size * _SLOT_WIDTH - 2)}]", style)
-        slot += size
-    return text
-
-
-def _whole(gpu: overview.GpuRow) -> Text:
-    width = (gpu.slots or _USUAL_SLOTS) * _SLOT_WIDTH - 2
-    if gpu.use == "Pod":
-        return Text(f"[{_label(gpu.slices[0], width)}]", "blue")
-    return Text(f"[{_UNCARVED[gpu.use].center(width)}]", "dim")
-
-
-def _label(piece: overview.SliceRow | None, width: int) -> str:
-    """Fits a slice's owner into `width`. The end of a pod's name is what tells it from its siblings."""
-    owner = (piece.owner or piece.state) if piece else "free"
-    choices = (
-        f"{owner} {piece.profile}" if piece else owner,
-        owner,
-        owner.rpartition("/")[2],
-        f"~{owner[1 - width :]}",
-    )
-    return next(label for label in choices if len(label) <= width).center(width)
-
-
-def _age(seconds: float) -> str:
-    units = (("d", 86400), ("h", 3600), ("m", 60))
-    return next((f"{seconds // size:.0f}{unit}" for unit, size in units if seconds >= size), f"{max(seconds, 0):.0f}s")
+async def check_names(kube: Kube, query: Query) -> None:
+    """Refuses a namespace or a pool that does not exist, which would look like one in which nothing happens."""
+    for name, kind, path in (
+        (query.namespace, "namespace", paths.NAMESPACES),
+        (query.pool, "GpuPool", paths.GPU_POOLS),
+    ):
+        with suppress(Denied):
+            if name and await kube.find(paths.named(path, name), Resource) is None:
+                known = [each.key for each in await kube.all(path, Resource)]
+                raise Invalid(f"there is no {kind} {name!r}; {suggestion(name, known)}")

@@ -10,9 +10,24 @@ from gresgate.core.objects import switches
 from gresgate.core.objects.switches import Switches, SwitchesConfigMap
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
-from gresgate.kube.errors import Conflict, NotFound
+from gresgate.kube.errors import Conflict, Denied, NotFound
 
 _STAND_IN = "gresgate.io/stand-in"
+
+
+async def installed_in(kube: Kube) -> str | None:
+    """Returns the namespace that gresgate is installed in, if the user may find that out."""
+    with suppress(Denied):
+        for found in await kube.all(
+            "/api/v1/configmaps", SwitchesConfigMap, fieldSelector=f"metadata.name={switches.NAME}"
+        ):
+            return found.metadata.namespace
+    return None
+
+
+async def not_installed(kube: Kube, namespace: str) -> Invalid:
+    fix = f"did you mean -n {elsewhere}?" if (elsewhere := await installed_in(kube)) else "name its own with -n"
+    return Invalid(f"gresgate is not installed in namespace {namespace}; {fix}")
 
 
 class SwitchClient:
@@ -41,7 +56,7 @@ class SwitchClient:
         try:
             return (await self._kube.get(self._path, SwitchesConfigMap)).data
         except NotFound:
-            raise Invalid(f"gresgate is not installed in namespace {self._namespace}; name its own with -n") from None
+            raise await not_installed(self._kube, self._namespace) from None
 
     async def set(self, **values: str | None) -> None:
         await self.read()

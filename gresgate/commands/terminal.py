@@ -1,6 +1,6 @@
 """Text from the cluster, made safe for a terminal."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from rich.table import Table
 from rich.text import Text
@@ -8,6 +8,10 @@ from rich.text import Text
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:

@@ -151,7 +151,7 @@ class LateUninstall(Uninstall):
         for record in await self._kube.all(paths.GPU_NODES, GpuNode):
             status = record.status
             ours = [piece for piece in status.slices if piece.pod_uid]
-            is_switched = any(gpu.bus_id and not gpu.whole for gpu in status.gpus)
+            is_switched = any((gpu.bus_id or gpu.turned_on) and not gpu.whole for gpu in status.gpus)
             if status.fenced:
                 self.still_fenced.append(record.key)
             elif is_switched or not all(piece.is_whole for piece in ours):

@@ -60,6 +60,7 @@ class Reason(StrEnum):
     SLICE_DELAYED = "SliceDelayed"
     DELETION_HELD = "DeletionHeld"
     EDIT_REFUSED = "EditRefused"
+    GPU_CORDONED = "GpuCordoned"
 
     JOB_ENDED = "JobEnded"
     JOB_VANISHED = "JobVanished"
@@ -80,6 +81,11 @@ class Reason(StrEnum):
     FINISHED = "Finished"
     TERMINATING = "Terminating"
     REFUSED = "Refused"
+    MISSPELT = "Misspelt"
+    NOT_CREATED = "NotCreated"
+    DELETED = "Deleted"
+    IN_SERVICE = "InService"
+    OUT_OF_SERVICE = "OutOfService"
 
 
 class Verdict(NamedTuple):

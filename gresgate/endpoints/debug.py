@@ -1,27 +1,42 @@
 """What a replica sees, for those whom Kubernetes allows to `get` the path."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+import msgspec
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import Query as Parameter
 from fastapi.responses import HTMLResponse
 
 from gresgate.cluster.snapshot import Snapshot
+from gresgate.core.errors import RemoteError
 from gresgate.core.objects.pod import Pod
+from gresgate.core.objects.records import UserInfo
+from gresgate.core.report.status import Query
 from gresgate.endpoints import page
-from gresgate.endpoints.journal import Journal
+from gresgate.endpoints.rights import Authorizer
+from gresgate.endpoints.views import Views
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import KubeError
 from gresgate.web import reply
 
+_FOR_VIEWERS = ("/debug/", "/debug/view", "/debug/usage")
+_MOST_DAYS = 92
 
-def debug_routes(kube: Kube, snapshot: Snapshot, journal: Journal) -> APIRouter:
-    async def guard(request: Request) -> None:
+
+def debug_routes(kube: Kube, snapshot: Snapshot, authorizer: Authorizer, views: Views) -> APIRouter:
+    async def guard(request: Request) -> UserInfo:
         try:
-            await _authorize(kube, request)
+            user = await _authenticate(kube, request)
+            if not await authorizer.may_get(user, request.url.path):
+                role = "gresgate-debug" + (" or gresgate-viewer" if request.url.path in _FOR_VIEWERS else "")
+                raise HTTPException(403, f"{user.username} needs the ClusterRole {role}")
         except KubeError as error:
             raise HTTPException(503, f"cannot check the token: {error}") from None
         if not snapshot.is_synced:
             raise HTTPException(503, "the caches have not synced yet")
+        return user
 
     routes, guarded = APIRouter(prefix="/debug"), [Depends(guard)]
 
@@ -37,9 +52,18 @@ def debug_routes(kube: Kube, snapshot: Snapshot, journal: Journal) -> APIRouter:
             return HTMLResponse(page.HTML, refusal.status_code, {**page.HEADERS, **(refusal.headers or {})})
         return HTMLResponse(page.HTML, headers=page.HEADERS)
 
-    @routes.get("/view", dependencies=guarded)
-    async def view(text: str = "", number: Annotated[int, Query(alias="page", ge=0)] = 0) -> Response:
-        return reply(page.view(snapshot, journal, text, number))
+    @routes.get("/view")
+    async def view(request: Request) -> Response:
+        user = await guard(request)
+        with _reporting():
+            query = msgspec.convert({**request.query_params, "rows": page.NODES_A_PAGE}, Query, strict=False)
+            return reply(await views.page(query, user))
+
+    @routes.get("/usage")
+    async def usage(request: Request, days: Annotated[int, Parameter(ge=1, le=_MOST_DAYS)] = 7) -> Response:
+        user = await guard(request)
+        with _reporting():
+            return reply(await views.usage(days, user))
 
     @routes.get("/pods", dependencies=guarded)
     async def pods() -> Response:
@@ -58,7 +82,17 @@ def _summary(pod: Pod) -> Json:
     return {"pod": pod.ref, "slices": pod.demand.profiles, **placed, "reason": reason, "message": message}
 
 
-async def _authorize(kube: Kube, request: Request) -> None:
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        raise HTTPException(422, str(error)) from None
+    except RemoteError as error:
+        raise HTTPException(503, str(error)) from None
+
+
+async def _authenticate(kube: Kube, request: Request) -> UserInfo:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     identity: Json = {}
     if scheme.lower() == "bearer" and token.strip():
@@ -68,12 +102,4 @@ async def _authorize(kube: Kube, request: Request) -> None:
         identity = review["status"]
     if not identity.get("authenticated"):
         raise HTTPException(401, "give a Kubernetes token as a bearer token", {"WWW-Authenticate": "Bearer"})
-    user = identity["user"]
-    spec = {
-        "user": user["username"],
-        **{key: user[key] for key in ("uid", "groups", "extra") if key in user},
-        "nonResourceAttributes": {"verb": "get", "path": request.url.path},
-    }
-    access = await kube.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}, Json)
-    if not access["status"].get("allowed"):
-        raise HTTPException(403, f"{user['username']} needs the ClusterRole gresgate-debug")
+    return msgspec.convert(identity["user"], UserInfo)

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Collection
+from itertools import chain, islice
 
 from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
@@ -14,6 +15,7 @@ from gresgate.core.pools.claim import Phase
 from gresgate.core.reasons import Reason
 from gresgate.core.report.loans import is_due_back
 from gresgate.core.report.shortage import fragmentation
+from gresgate.core.report.usage import in_use_by
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.slurm.orphans import HELD
@@ -41,6 +43,9 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings)
     metrics.CLOSED_NODES.set(sum(map(_takes_no_pod, nodes)))
     _count_shared_gpus(inventory)
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
+    metrics.PAUSED.set(snapshot.switches.is_paused(snapshot.now()))
+    _name_cordoned_gpus(snapshot)
+    _count_usage(snapshot)
     for phase in Phase:
         metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
     if settings.slurm:
@@ -61,6 +66,29 @@ def _count_shared_gpus(inventory: Inventory) -> None:
     due = ((loan.job, name) for name, loan in inventory.loans() if is_due_back(loan, inventory.nodes[name].record))
     for job, name in heapq.nsmallest(_MOST_NAMED, due):
         metrics.LOANS_DUE.labels(name, job).set(1)
+
+
+def _name_cordoned_gpus(snapshot: Snapshot) -> None:
+    metrics.CORDONED_GPUS.clear()
+    cordons = ((not c.by_fault, record.key, c.index) for record in snapshot.gpu_nodes for c in record.spec.cordons)
+    for by_admin, node, index in heapq.nsmallest(_MOST_NAMED, cordons):
+        metrics.CORDONED_GPUS.labels(node, index, "admin" if by_admin else "fault").set(1)
+
+
+def _count_usage(snapshot: Snapshot) -> None:
+    """Exports what is in use now. Prometheus adds it up, so that a restart loses no count."""
+    pools = {record.key: record.spec.pool for record in snapshot.gpu_nodes}
+    others = (pod for node in snapshot.other_gpu_pods_on for pod in snapshot.other_gpu_pods_on[node])
+    live = (pod for pod in chain(snapshot.pods, others) if not pod.finished)
+    like = Counter((p.ref.namespace, p.demand, p.needs_job, pools.get(p.node, "") if p.node else None) for p in live)
+    metrics.USAGE.clear()
+    for (namespace, demand, has_job, pool), pods in like.items():
+        for measure, profile, amount in islice(in_use_by(demand), 1 if pool is None else None):
+            labels = namespace, pool or "", profile, str(has_job).lower()
+            metrics.USAGE.labels("waiting" if pool is None else measure, *labels).inc(
+                pods if pool is None else pods * amount
+            )
+    metrics.USAGE_IS_CURRENT.labels("caches").set(1)
 
 
 def _name_jobless_pods(snapshot: Snapshot, exempt: Collection[str]) -> None:

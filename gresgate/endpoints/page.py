@@ -4,14 +4,15 @@ import hashlib
 import heapq
 import re
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib.resources import files
 from operator import attrgetter
 
+from gresgate.cluster.overview import Overview
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.core.mig.gpu_node import GpuNode
-from gresgate.core.objects.pod import Pod
-from gresgate.core.report.overview import loan_rows, node_row, pod_row, pool_claim_row, pool_row
+from gresgate.core.report.overview import pod_row
+from gresgate.core.report.slurm_state import Rights
+from gresgate.core.report.status import Query, Status, pages_of
 from gresgate.endpoints.journal import Journal
 
 NODES_A_PAGE, ROWS = 24, 50
@@ -31,35 +32,31 @@ HEADERS = {
 }
 
 
-def view(snapshot: Snapshot, journal: Journal, text: str, page: int) -> dict[str, object]:
-    """Returns the data of one view. `text` keeps the nodes, pods and pools whose names contain it."""
+def view(snapshot: Snapshot, journal: Journal, status: Status, query: Query, rights: Rights) -> dict[str, object]:
+    """Returns the data of one view: the status, with the pods that have a job and the recent decisions."""
 
-    def shows(record: GpuNode) -> bool:
-        named = text in record.key or any(text in str(allocation.pod) for allocation in record.spec.allocations)
-        return named and bool(record.spec.carve or record.spec.whole_gpus or record.status.gpus)
+    def table(rows: Sequence[object], total: int | None = None) -> dict[str, object]:
+        return {"total": len(rows) if total is None else total, "rows": rows[:ROWS]}
 
-    def first(pods: Iterable[Pod]) -> dict[str, object]:
-        found = [pod for pod in pods if not text or text in str(pod.ref)]
-        return {"total": len(found), "rows": [pod_row(p) for p in heapq.nsmallest(ROWS, found, attrgetter("rank"))]}
-
-    records = sorted(filter(shows, snapshot.gpu_nodes), key=attrgetter("key"))
-    pages = max(1, -(-len(records) // NODES_A_PAGE))
-    page = min(page, pages - 1)
-    shown = records[page * NODES_A_PAGE :][:NODES_A_PAGE]
-    loans = [row for record in records if record.spec.loans for row in loan_rows(record)]
-    pool_claims = [claim for claim in snapshot.pool_claims if text in claim.key]
-    with_jobs = (pod for job in snapshot.pods_of_job for pod in snapshot.pods_of_job[job] if not pod.finished)
-    decisions = [decision._asdict() for decision in journal.decisions if text in decision.subject]
+    with_jobs = [pod for job in snapshot.pods_of_job for pod in snapshot.pods_of_job[job] if not pod.finished]
+    with_jobs = Overview.visible(with_jobs, query, rights)
+    decisions = (
+        d for d in journal.decisions if query.text in d.subject and rights.shows_namespace(d.subject.partition("/")[0])
+    )
+    totals = status.totals
     return {
         "now": snapshot.now(),
         "paused": snapshot.switches.is_paused(snapshot.now()),
-        "page": page,
-        "pages": pages,
-        "nodes": {"total": len(records), "rows": [node_row(r, snapshot.nodes.get(r.key)) for r in shown]},
-        "loans": {"total": len(loans), "rows": loans[:ROWS]},
-        "waiting": first(snapshot.waiting),
-        "jobs": first(with_jobs),
-        "pools": {"total": len(list(snapshot.pools)), "rows": [pool_row(pool) for pool in snapshot.pools]},
-        "claims": {"total": len(pool_claims), "rows": [pool_claim_row(claim) for claim in pool_claims[:ROWS]]},
-        "decisions": {"total": len(decisions), "rows": decisions[:ROWS]},
+        "notices": status.notices,
+        "summary": status.summary,
+        "page": query.page,
+        "pages": pages_of(status, query),
+        "nodes": table(status.nodes, totals.nodes),
+        "loans": table(status.loans),
+        "waiting": table(status.queue, totals.queue),
+        "pendingJobs": table(status.pending_jobs, totals.pending_jobs),
+        "jobs": table([pod_row(pod) for pod in heapq.nsmallest(ROWS, with_jobs, attrgetter("rank"))], len(with_jobs)),
+        "pools": table(status.pools),
+        "claims": table([row for row in status.cloud_pools if query.text in row.name]),
+        "decisions": table([decision._asdict() for decision in decisions]),
     }

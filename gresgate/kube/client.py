@@ -58,6 +58,7 @@ class Kube:
 
     def __init__(self, kubeconfig: Path | None, context: str | None = None, compressed: bool = True) -> None:
         self._credentials = Credentials(kubeconfig, context)
+        self.server = self._credentials.server
         self._headers = {"User-Agent": "gresgate", "Accept-Encoding": "gzip" if compressed else "identity"}
 
     async def __aenter__(self) -> Self:

@@ -11,6 +11,7 @@ from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool
+from gresgate.core.report.status import StatusReview
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 _COLUMNS = {
@@ -31,6 +32,7 @@ _COLUMNS = {
         _AGE,
     ],
     GpuNode: [("Pool", "string", ".spec.pool"), ("Problem", "string", ".status.problem"), _AGE],
+    StatusReview: [],
 }
 
 

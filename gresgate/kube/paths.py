@@ -17,6 +17,7 @@ DEVICE_CLASSES = f"/apis/{DRA}/deviceclasses"
 GPU_NODES = f"/apis/{names.GROUP}/{names.VERSION}/gpunodes"
 GPU_POOLS = f"/apis/{names.GROUP}/{names.VERSION}/gpupools"
 POOL_CLAIMS = f"/apis/{names.GROUP}/{names.VERSION}/nodepoolclaims"
+STATUS_REVIEWS = f"/apis/{names.GROUP}/{names.VERSION}/statusreviews"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 KEEP_OFF_SLURM = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/gresgate-keep-off-slurm"
 

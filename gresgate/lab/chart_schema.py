@@ -23,7 +23,7 @@ def rendered() -> str:
     values = _section(
         {
             "installation": {"if": {"const": ""}, "else": _TEXT | {"then": installation}},
-            **_keys_of(Settings, "observeOnly", "wholeGpuNamespaces", "workloadKinds"),
+            **_keys_of(Settings, "observeOnly", "wholeGpuNamespaces", "workloadKinds", "prometheusUrl"),
             "image": _TEXT,
             "imagePullSecrets": _LIST,
             "replicas": _COUNT,

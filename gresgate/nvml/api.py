@@ -53,6 +53,7 @@ class Card(Record, frozen=True):
     devices: tuple[Device, ...] = ()  # what a container needs to use it whole
     switches_freely: bool = False  # MIG goes on and off with no reset, as from Hopper on
     dormant_profiles: tuple[Profile, ...] = ()  # while MIG is off, those that the driver lists all the same
+    fatal: str = ""  # what the driver says must be done after an error
 
 
 class Hardware(Protocol):

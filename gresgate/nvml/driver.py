@@ -18,6 +18,9 @@ from gresgate.nvml.holders import holders_of
 
 _MAX_PROFILE_INDEX = 64  # a driver may know more than this nvidia-ml-py does
 
+# By nvmlDeviceGpuRecoveryAction_t. The GPU itself is sound in the other cases.
+_RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a reset once it is idle", 6: "a reset of its bus", 7: "a reboot"}
+
 _Switch = Literal["on", "off"]
 
 
@@ -108,6 +111,7 @@ class Nvml:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             card = replace(card, uuid=nvml.nvmlDeviceGetUUID(handle))
             card = _located(replace(card, model=Model(nvml.nvmlDeviceGetName(handle))), handle)
+            card = replace(card, fatal=_recovery_needed(handle))
             if (mode := _mode(handle)) is not Mode.ON:
                 return replace(card, mode=mode, dormant_profiles=_dormant_profiles(handle))
             profiles = _profiles(handle)
@@ -161,6 +165,15 @@ def _located(card: Card, handle: Any) -> Card:
         pci = nvml.nvmlDeviceGetPciInfo(handle)
         card = replace(card, bus_id=pci.busId.lower())
     return card
+
+
+def _recovery_needed(handle: Any) -> str:
+    """Says what the driver asks for after a fatal error. It is a state, so NVML need not stay open for an Xid event."""
+    with suppress(nvml.NVMLError):
+        (field,) = nvml.nvmlDeviceGetFieldValues(handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+        if field.nvmlReturn == nvml.NVML_SUCCESS and (action := _RECOVERY_ACTIONS.get(field.value.uiVal)):
+            return f"after a fatal error, the driver asks for {action}"
+    return ""
 
 
 def _runs_a_process(handle: Any) -> bool:

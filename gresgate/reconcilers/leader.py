@@ -12,6 +12,7 @@ from gresgate.config import Settings
 from gresgate.core.pools.provision import ProviderName
 from gresgate.providers.api import Provider
 from gresgate.reconcilers.gate import Gate
+from gresgate.reconcilers.mig.faulty_gpus import FaultyGpus
 from gresgate.reconcilers.mig.node_records import NodeRecords
 from gresgate.reconcilers.mig.slice_users import SliceUsers
 from gresgate.reconcilers.mig.sweeper import Sweeper
@@ -20,6 +21,7 @@ from gresgate.reconcilers.pools.lifecycle import PoolLifecycle
 from gresgate.reconcilers.pools.totals import PoolTotals
 from gresgate.reconcilers.pools.zombies import Zombies
 from gresgate.reconcilers.slurm.borrowing import Borrowing
+from gresgate.reconcilers.slurm.cordon_jobs import CordonJobs
 from gresgate.reconcilers.slurm.edits import Edits
 from gresgate.reconcilers.slurm.grants import Grants
 from gresgate.reconcilers.slurm.jobless import JoblessPods
@@ -47,6 +49,7 @@ async def lead(
     limits = TimeLimits(cluster, slurm)
     loops: list[Loop] = [
         NodeRecords(cluster, slurm.map if slurm else None),
+        FaultyGpus(cluster),
         SliceUsers(cluster),
         Sweeper(cluster),
         Stops(cluster, limits),
@@ -66,6 +69,7 @@ async def lead(
             Leaks(cluster, slurm),
             Borrowing(cluster, slurm, gate),
             Loans(cluster, slurm, gate),
+            CordonJobs(cluster, slurm),
             NodeStates(cluster, slurm),
             NodeLabels(cluster, slurm),
             JoblessPods(cluster, slurm.settings, gate),

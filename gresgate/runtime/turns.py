@@ -8,9 +8,9 @@ _T = TypeVar("_T")
 _TURN = 50  # of the slowest items, a NodeInfo, that takes about 3 ms
 
 
-async def in_turns(items: Iterable[_T]) -> AsyncIterator[_T]:
+async def in_turns(items: Iterable[_T], turn: int = _TURN) -> AsyncIterator[_T]:
     """Lets other tasks run now and then, so that a walk over a large cluster holds up no request."""
     for number, item in enumerate(items, start=1):
         yield item
-        if number % _TURN == 0:
+        if number % turn == 0:
             await asyncio.sleep(0)

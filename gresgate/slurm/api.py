@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 from gresgate.core.errors import RemoteError
 from gresgate.core.report.advice import missing_association, missing_qos, unknown_user
 from gresgate.core.slurm.external_nodes import ExternalNode
+from gresgate.core.slurm.gpu_jobs import AccountedJob, GpuJob
 from gresgate.core.slurm.job_spec import JobSpec
 from gresgate.core.slurm.jobs import Gone, Job, JobView, Unknown
 from gresgate.core.slurm.nodes import SlurmNode
@@ -25,6 +26,10 @@ class SlurmError(RemoteError):
 
 class Refused(SlurmError):
     """Slurm understood, and said no. The message is in its words."""
+
+
+class NoAccounting(SlurmError):
+    """slurmrestd does not serve Slurm's accounting."""
 
 
 def is_refusal(error_number: int) -> bool:
@@ -90,6 +95,33 @@ class Retiming(Protocol):
 
     async def set_time_limit(self, job: Job, minutes: int) -> None:
         """Sets it as the job's user, so that Slurm's own rules hold. `Refused` if they forbid it."""
+
+
+class Survey(Protocol):
+    """Reads of everybody's jobs. No pod is admitted or deleted on their word."""
+
+    async def listed(self, user: str | None = None) -> dict[int, tuple[str, ...]]:
+        """Lists the states under each job id, as far as `user` may see them."""
+
+    async def gpu_jobs(self, job_id: int) -> list[GpuJob]:
+        """Reads the jobs under this id that hold GPUs or wait for some."""
+
+    async def gpus_in_use(self, node: str) -> tuple[int, ...]: ...
+
+    async def partitions(self) -> list[str]: ...
+
+    async def accounted(self, start: int, end: int) -> list[AccountedJob]:
+        """Reads from the accounting every run of a job that waited or ran in this period."""
+
+    async def cancelled_by(self, job_id: int) -> str: ...
+
+
+@runtime_checkable
+class Surveying(Protocol):
+    """A backend that can tell of other people's jobs. Without this, `status` and `usage` leave them out."""
+
+    @property
+    def survey(self) -> Survey: ...
 
 
 async def look_up(slurm: Slurm, job_id: int, user: str | None) -> JobView:

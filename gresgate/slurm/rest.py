@@ -12,6 +12,7 @@ from gresgate.core.slurm.jobs import Gone, Job, Phase
 from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.slurm import placeholder, wire
 from gresgate.slurm.api import ALREADY_DONE, NO_REASON, NO_SUCH_JOB, Refused, SlurmError, explain_refusal
+from gresgate.slurm.survey import RestSurvey
 from gresgate.slurm.transport import VERSIONS, NotServed, Refusal, Transport
 
 _FIRST_WITH_EXTERNAL_JOBS, _FIRST_WITH_NEW_NODES = 43, 44
@@ -20,6 +21,7 @@ _FIRST_WITH_EXTERNAL_JOBS, _FIRST_WITH_NEW_NODES = 43, 44
 class RestSlurm:
     def __init__(self, settings: SlurmSettings, versions: Collection[int] = VERSIONS) -> None:
         self.transport = Transport(settings, versions)
+        self.survey = RestSurvey(self.transport)
 
     async def __aenter__(self) -> Self:
         await self.transport.__aenter__()

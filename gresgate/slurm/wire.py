@@ -91,6 +91,7 @@ class JobInfo(Struct):
     user_name: str = ""  # by slurmrestd's host, which may not know the user, or may add a realm
     excluded_nodes: str = ""
     state_reason: str = ""
+    state_description: str = ""
     priority: Number = field(default_factory=Number)
     submit_time: Number = field(default_factory=Number)
     preemptable_time: Number | None = None
@@ -121,6 +122,7 @@ class JobInfo(Struct):
             preemptible=self.preemptable_time is None or bool(self.preemptable_time.number),
             tag_is_command=command is not None,
             gpus=self.gpus() if tag else {},
+            description=self.state_description,
         )
 
     def gpus(self) -> dict[str, tuple[int, ...]]:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from gresgate.config import Settings
-from gresgate.core import names
+from gresgate.core import names, near_misses
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.demand import MAX_SLICES, Demand, SliceRequest, demand_of
 from gresgate.core.objects.manifest import PodManifest, PodSpec
@@ -16,7 +16,7 @@ from gresgate.core.objects.timing import warning_asked_in
 from gresgate.core.pools.gpu_pool import GpuPool
 from gresgate.core.pools.tpus import tpu_slice
 from gresgate.core.slurm.gangs import Counting
-from gresgate.core.slurm.job_settings import read_settings, within_bounds
+from gresgate.core.slurm.job_settings import READERS, read_settings, within_bounds
 from gresgate.core.workloads.marks import exclusive_domains, is_in_a_group, is_leader, is_placed_by_kueue
 from gresgate.core.workloads.pod_groups import joins_a_gang
 from gresgate.webhook.job_warnings import job_warnings
@@ -67,7 +67,7 @@ def needs_of(
         raise Invalid("the pod asks for devices from both gresgate's agent and a DRA driver; split it into two pods")
 
     of_daemon_set = is_of_a_daemon_set(pod, creator)
-    job, pool, warnings = False, False, list[str]()
+    job, pool, warnings = False, False, list(near_misses.in_metadata(meta.labels | meta.annotations, READERS))
     if tenant and not of_daemon_set and (claimed or Counting(tenant.all_pods).counts(pod, demand)):
         asked = within_bounds(read_settings(notes), tenant, spec.active_deadline_seconds, spec.priority_class_name)
         warnings += job_warnings(spec, asked, tenant)
@@ -112,7 +112,7 @@ def _whole_gpus(spec: PodSpec, demand: Demand) -> tuple[SliceRequest, ...]:
     if demand.slices:
         raise Invalid(
             "the pod asks for a whole GPU and a slice, and gresgate hands a pod only one of the two; "
-            f"split it into two pods, or ask for the largest profile instead, such as {names.MIG_PREFIX}7g.80gb"
+            "split it into two pods, or ask for your GPUs' largest profile instead"
         )
     if demand.gpus > MAX_SLICES:
         raise Invalid(f"the pod asks for {demand.gpus} GPUs, and no node holds more than {MAX_SLICES}")
@@ -176,7 +176,7 @@ def _check_carvable(spec: PodSpec, demand: Demand) -> None:
     if demand.gpus:
         raise Invalid(
             "the pod asks for a whole GPU and a slice, and a carved node has no whole GPUs; "
-            f"ask for the largest profile instead, such as {names.MIG_PREFIX}7g.80gb"
+            "ask for your GPUs' largest profile instead"
         )
     rules = spec.node_rules
     wanted = [r for term in rules.required for r in term.match_expressions if (r.key, r.operator) == (_PRODUCT, "In")]

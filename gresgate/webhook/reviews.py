@@ -8,7 +8,7 @@ from fastapi import Request, Response
 
 from gresgate import metrics
 from gresgate.core.errors import Invalid
-from gresgate.core.objects.records import Record
+from gresgate.core.objects.records import Record, UserInfo
 from gresgate.core.report.explanation import ANSWER
 from gresgate.kube.errors import KubeError
 from gresgate.web import read_body, reply
@@ -17,18 +17,15 @@ from gresgate.webhook.mutation import Changed, Json, json_patch
 log = logging.getLogger(__name__)
 
 
-class _User(Record, frozen=True):
-    username: str = ""
-
-
 class Asked(Record, frozen=True):
     uid: str
     operation: str = "CREATE"
     namespace: str = ""
-    user_info: _User = _User()
+    user_info: UserInfo = UserInfo()
     object: Json | None = None
     dry_run: bool | None = None
     old_object: Json | None = None
+    name: str = ""
 
 
 class AdmissionReview(Record, frozen=True):
@@ -52,7 +49,7 @@ async def review(request: Request, decide: Decide, what: str = "pod", withheld: 
 async def _answer(asked: Asked, decide: Decide, what: str) -> Json:
     try:
         manifest, warnings = await decide(asked)
-        patch = list(json_patch(asked.object, manifest))
+        patch = list(json_patch(asked.object, manifest)) if asked.operation != "DELETE" else []
     except Invalid as error:
         return _refusal(str(error))
     except KubeError as error:
@@ -70,6 +67,11 @@ def _observed(asked: Asked, answer: Json, mutation: str, what: str) -> Json:
     metrics.WITHHELD.labels("observing").inc()
     log.info("would, in namespace %s, %s", asked.namespace, change)
     return {"allowed": True, "warnings": [f"gresgate only observes, and would {change}"]}
+
+
+def answered(answer: object) -> Invalid:
+    """Returns the refusal that carries the answer to a question."""
+    return Invalid(ANSWER + msgspec.json.encode(answer).decode())
 
 
 def _refusal(message: str) -> Json:

@@ -18,7 +18,7 @@ from gresgate.core.objects.manifest import DraRequest, PodManifest
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.pools.gpu_pool import GpuPool
-from gresgate.core.report.explanation import ANSWER, QUESTION, Answer, Question
+from gresgate.core.report.explanation import QUESTION, Answer, Question
 from gresgate.core.slurm.edits import check_edit
 from gresgate.core.slurm.jobless import is_slurms, of_another_scheduler, why_no_job
 from gresgate.core.slurm.people import People, people_in
@@ -29,9 +29,10 @@ from gresgate.webhook.kueue import name_the_role, without_our_claims
 from gresgate.webhook.mutation import Changed, kept_off_slurm, mutated
 from gresgate.webhook.needs import is_of_a_daemon_set, needs_of
 from gresgate.webhook.people import checked_pod_edit, recorded_on_pod, recorded_on_workload
-from gresgate.webhook.reviews import Asked, Decide, review
+from gresgate.webhook.reviews import AdmissionReview as AdmissionReview  # the first release had it here
+from gresgate.webhook.reviews import Asked, Decide, answered, review
 
-Explain = Callable[[Question, Pod], Answer]
+Explain = Callable[[Question, Pod], Awaitable[Answer]]
 ReadClaims = Callable[[str, Iterable[DraRequest]], Awaitable[Claims]]
 
 
@@ -39,10 +40,14 @@ async def _no_claims(_namespace: str, _requests: Iterable[DraRequest]) -> Claims
     return {}
 
 
+async def _no_answer(_question: Question, _dry_run_pod: Pod) -> Answer:
+    return Answer()
+
+
 def webhook_routes(
     settings: Settings,
     pools: Callable[[], Iterable[GpuPool] | None] = tuple,
-    explain: Explain = lambda _question, _dry_run_pod: Answer(),
+    explain: Explain = _no_answer,
     node_named: Callable[[str], Node | None] = lambda _: None,
     pod_with: Callable[[str], Pod | None] = lambda _uid: None,
     read_claims: ReadClaims = _no_claims,
@@ -88,8 +93,7 @@ class _Webhook:
         if asked.dry_run and (question := given.metadata.annotations.get(QUESTION)):
             admitted["metadata"]["namespace"] = asked.namespace
             dry_run_pod = Pod.of(msgspec.convert(admitted, PodManifest))
-            answer = self.explain(msgspec.json.decode(question, type=Question), dry_run_pod)
-            raise Invalid(ANSWER + msgspec.json.encode(answer).decode())
+            raise answered(await self.explain(msgspec.json.decode(question, type=Question), dry_run_pod))
         if not needs.job:
             return Changed(admitted, needs.warnings)
         admitted, warnings = recorded_on_pod(admitted, given.metadata, sender, self._people(asked))

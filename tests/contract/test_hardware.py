@@ -29,6 +29,9 @@ class Emulator:
     def break_gpu(self, index):
         self.gpus.gpus[index].mode = Mode.LOST
 
+    def ask_for_reset(self, index):
+        self.gpus.gpus[index].wants_reset = True
+
     def fail(self, *calls):
         self.gpus.failing = set(calls)
 
@@ -211,6 +214,16 @@ def test_a_gpu_keeps_its_place_on_the_bus_while_a_reboot_or_a_switch_changes_its
         assert places() == [(first, 1), (second, 0)]
         hardware.create(Place(first, "1g.10gb", 0, 1))
         assert hardware.cards()[0].instances[0].devices[0].path == "/dev/nvidia1"
+
+
+def test_a_fatal_error_shows_on_its_gpu_alone_until_a_reboot(build):
+    hardware, controls = build()
+    controls.ask_for_reset(1)
+    with hardware.opened():
+        assert [card.fatal for card in hardware.cards()] == ["", "after a fatal error, the driver asks for a reset"]
+    controls.reboot([])
+    with hardware.opened():
+        assert [card.fatal for card in hardware.cards()] == ["", ""]
 
 
 def test_a_lost_gpu_claims_no_place(rig):

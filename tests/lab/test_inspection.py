@@ -112,6 +112,110 @@ def test_explain_says_what_manifests_would_meet_and_creates_nothing(lab):
     assert (done.returncode, lab.api.items(paths.PODS), lab.api.items(paths.POOL_CLAIMS)) == (1, [], [])
 
 
+def manifest(kind="Pod", limits={"nvidia.com/gpu": 1}, key="limits", **metadata):  # noqa: B006
+    spec = {"restartPolicy": "Never", "containers": [{"name": "main", "image": "work", "resources": {key: limits}}]}
+    version, spec = ("v1", spec) if kind == "Pod" else ("batch/v1", {"template": {"spec": spec}})
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "p", **metadata}, "spec": spec}
+
+
+@pytest.mark.parametrize(
+    ("written", "saying"),
+    [
+        (manifest(key="limit"), 'unknown field "spec.containers[0].resources.limit"'),
+        (manifest(limits={"nvidia.com/gpus": 1}), "did you mean nvidia.com/gpu?"),
+        (manifest(limits={"nvidia.com/MIG-1g.5gb": 1}), "did you mean nvidia.com/mig-1g.5gb?"),
+        (manifest(annotations={"slurm.gresgate.io/partition": "hihg"}), "did you mean 'high'?"),
+        (manifest(limits={"nvidia.com/gpu": 8}), "No Slurm node can take the pod"),
+        (manifest(annotations={"gresgate.io/timelimit": "5"}), "did you mean slurm.gresgate.io/timelimit?"),
+        (
+            manifest("Job", annotations={"slurm.gresgate.com/timelimit": "5"}),
+            "did you mean slurm.gresgate.io/timelimit?",
+        ),
+        (manifest("Job", labels={"slurm.gresgate.io/timelimit": "5"}), "did you mean to make it an annotation?"),
+        (manifest("Job") | {"apiVersion": "batch/v2"}, "the cluster has no kind Job in batch/v2"),
+    ],
+)
+def test_explain_catches_a_near_miss_in_a_file(lab, written, saying):
+    done = gresgate(lab, "explain", "-n", "hpc", "-f", "-", stdin=yaml.safe_dump(written))
+    assert (done.returncode, saying in done.stdout) == (1, True), done.stdout
+
+
+def test_explain_reads_an_unquoted_time_as_kubectl_does(lab):
+    written = yaml.safe_dump(manifest(annotations={"slurm.gresgate.io/timelimit": "LIMIT"})).replace("LIMIT", "4:00:00")
+    assert "240 minutes" in report(lab, "explain", "-n", "hpc", "-f", "-", stdin=written)["message"]
+
+
+@pytest.mark.parametrize(
+    ("where", "written", "saying"),
+    [
+        ("hpc", manifest(annotations={"gresgate.io/timelimit": "5"}), "did you mean slurm.gresgate.io/timelimit?"),
+        ("hpc", manifest("Job", annotations={"slurm.gresgate.com/qos": "a"}), "did you mean slurm.gresgate.io/?"),
+        ("hpc", manifest("Job", labels={"slurm.gresgate.io/timelimit": "5"}), "make it an annotation?"),
+        ("default", manifest(limits={"nvidia.com/mig-1g.10gb": 1}), "did you mean to label it"),
+        ("hpc", manifest("Job", annotations={"slurm.gresgate.io/timelimit": "5"}), None),
+    ],
+)
+def test_kubectl_warns_of_what_would_be_dropped(lab, where, written, saying):
+    done = shell(lab, f"echo '{json.dumps(written)}' | kubectl -n {where} create --dry-run=server -f -")
+    assert (done.returncode, saying in done.stderr if saying else not done.stderr) == (0, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "saying"),
+    [
+        (("status", "-n", "hcp"), "did you mean 'hpc'?"),
+        (("status", "--pool", "migg"), "did you mean 'mig'?"),
+        (("doctor", "-n", "hpc"), "did you mean -n gresgate-system?"),
+        (("usage", "--by", "users"), "did you mean 'user'?"),
+    ],
+)
+def test_a_wrong_name_is_not_answered_as_if_it_were_right(lab, words, saying):
+    done = gresgate(lab, *words)
+    assert (done.returncode, done.stdout, saying in done.stderr) == (2, "", True)
+
+
+def test_a_sweep_is_explained_once_and_its_pods_are_told_apart(lab, hpc, mig):
+    mig.create_job("sweep", {"containers": [container({"1g.10gb": 1})]}, pods=20)
+    hpc.create_job("sweep", {"containers": [container({"gpu": 1})]}, pods=4)
+
+    def headings():
+        lines = gresgate(lab, "explain", "-n", "mig", "job/sweep").stdout.splitlines()
+        return sorted(line.split(" ", 1)[1] for line in lines if line.startswith("mig/"))
+
+    wait_for(lambda: headings() == ["and 12 more: NoSliceFree", "and 6 more: Running"], "two groups")
+    drawing = gresgate(lab, "status", "--node", "mig-0").stdout
+    running = [pod["metadata"]["name"] for pod in mig.pods() if pod["spec"].get("nodeName")]
+    assert ([name for name in running if f"mig/{name}" not in drawing], "free" in drawing) == ([], False)
+    wait_for(lambda: len(set(lab.real_slurm.command("squeue", "-h", "-o", "%.8j").split())) == 4, "four names")
+
+
+def test_explain_names_the_quota_that_holds_a_job_back(lab):
+    user = namespace(lab, "rationed")
+    lab.api.create(user.path("v1", "resourcequotas"), {"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}})
+    user.create_job("held", {"containers": [container({"1g.10gb": 1})]})
+    wait_for(lambda: "FailedCreate" in user.events("held"), "the refusal")
+    for words in ((), ("job/held",)):
+        (told,) = report(lab, "explain", "-n", "rationed", *words)["items"]
+        assert (told["name"], told["reason"], "quota" in told["message"]) == ("Job/held", Reason.NOT_CREATED, True)
+
+
+def test_status_shows_a_pause_and_a_drain_in_slurm_and_works_while_the_service_is_down(lab, slurm):
+    slurm.set_drain("hpc-0", "bad fan")
+    gresgate(lab, "pause")
+    try:
+        wait_for(lambda: "Deletions are paused" in gresgate(lab, "status").stdout, "the pause to show")
+        (node,) = report(lab, "status", "--node", "hpc-0")["nodes"]
+        assert (node["problem"], node["gpus"][0]["use"]) == ("it is DRAIN in Slurm (bad fan)", "OutOfService")
+        lab.stop("gresgate")
+        without = report(lab, "status")
+    finally:
+        lab.start("gresgate")
+        gresgate(lab, "resume")
+        slurm.set_drain("hpc-0", "")
+    assert [node["gpus"][0]["use"] for node in without["nodes"]] == ["Slurm", "Slurm", "Slices"]
+    assert without["notices"] == ["Slurm's jobs are not shown: gresgate does not answer"]
+
+
 def test_a_locale_that_cannot_show_a_name_gets_it_escaped(lab, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     pod = {"kind": "Pod", "metadata": {"name": "café"}, "spec": {"containers": [container({})]}}

@@ -42,11 +42,11 @@ def test_it_shows_nothing_until_it_is_given_a_token_with_the_role(lab, page):
     field = page.get_by_label("Kubernetes token")
     field.fill(lab.api.token_for("default", "default"))
     field.press("Enter")
-    expect(page.get_by_role("status")).to_contain_text("needs the ClusterRole gresgate-debug")
+    expect(page.get_by_role("status")).to_contain_text("needs the ClusterRole gresgate-debug or gresgate-viewer")
     assert "mig-0" not in page.content()
     field.fill(token)
     field.press("Enter")
-    expect(page.locator(".node")).to_contain_text("mig-0")
+    expect(page.locator(".node")).to_contain_text(["hpc-0", "mig-0"])
     expect(field).to_be_hidden()
 
 
@@ -63,7 +63,7 @@ def test_it_follows_the_cluster_and_only_reads_from_its_own_server(lab, mig, hpc
     expect(page.locator("#pools")).to_contain_text("mig")
     expect(page.locator("#decisions")).to_contain_text("mig/large")
     mig.delete("small")
-    expect(page.locator(".slice")).to_have_text("mig/large\n7g.80gb")
+    expect(page.locator(".slice:not(.whole)")).to_have_text("mig/large\n7g.80gb")
     expect(page.locator("#waiting-count")).to_have_text("none")
     assert "token" not in page.url
     assert {(request.method, request.url.startswith(page.url)) for request in requests} == {("GET", True)}
@@ -78,9 +78,39 @@ def test_users_text_stays_text(lab, page):
     lab.api.delete(paths.named(paths.POOL_CLAIMS, "odd"))
 
 
+def test_an_sbatch_jobs_name_stays_text_on_its_gpu_and_in_the_queue(lab, slurm, page):
+    for _ in range(2):
+        slurm.sbatch_gpus(1, name=MARKUP)
+    page.goto(lab.page_address())
+    expect(page.locator(".Job")).to_contain_text(MARKUP)
+    expect(page.locator("#waiting")).to_contain_text(MARKUP)
+    assert (page.locator("img").count(), page.title()) == (0, "gresgate")
+
+
+@pytest.mark.parametrize("width", [1366, 375], ids=["laptop", "phone"])
+def test_it_fits_the_screen_and_is_drilled_into_by_keyboard(lab, mig, page, width):
+    mig.create("a-name-that-is-much-longer-than-a-phone-is-wide-and-has-to-go-somewhere", {"1g.10gb": 1})
+    mig.create("large", {"7g.80gb": 2})
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto(lab.page_address())
+    expect(page.locator("#waiting")).to_contain_text("NeverFits")
+    expect(page.locator(".slice")).to_have_count(1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    reached = []
+    for _ in range(10):
+        page.keyboard.press("Tab")
+        reached.append(page.evaluate("document.activeElement.id || document.activeElement.tagName"))
+        if reached[-1] == "BUTTON":
+            break
+    assert (reached[:4], reached[-1]) == (["filter", "namespace", "user", "pool"], "BUTTON")
+    page.keyboard.press("Enter")
+    expect(page.locator(".node")).to_have_count(1)
+    expect(page.get_by_role("button", name="mig")).to_be_focused()
+
+
 def test_it_says_when_it_is_out_of_date(lab, page):
     page.goto(lab.page_address())
-    expect(page.locator(".node")).to_have_count(1)
+    expect(page.locator(".node")).to_have_count(2)
     lab.stop("gresgate")
     expect(page.get_by_role("status")).to_contain_text("out of date")
     lab.start("gresgate")

@@ -74,10 +74,10 @@ def test_status_and_the_metrics_show_who_has_each_gpu(lab, shared, example_pods)
     uses = {gpu["slurmIndex"]: (gpu["use"], gpu["job"], [s["owner"] for s in gpu["slices"]]) for gpu in node["gpus"]}
     assert uses.pop(whole) == ("Pod", shared.job_of("train"), ["shared/train"])
     assert uses.pop(carved) == ("Slices", loan["job"], ["shared/notebook"])
-    assert list(uses.values()) == [("Slurm", None, [])]
+    assert list(uses.values()) == [("Free", None, [])]
     assert (node["lends"], loan["node"], loan["gpu"], loan["state"], loan["slices"]) == (True, NODE, carved, "Open", 1)
     drawing = gresgate(lab, "status").stdout
-    assert all(words in drawing for words in ("shared/train whole", "left to Slurm", "free, whole", "LOAN", "Open"))
+    assert all(words in drawing for words in ("shared/train whole", "free, whole", "LOAN", "Open"))
     assert (lab.metric("gresgate_whole_gpus"), lab.metric("gresgate_loans", state="Open")) == (1, 1)
 
     def free_slices():
@@ -91,7 +91,7 @@ def test_the_page_shows_who_has_each_gpu(lab, example_pods, page):  # noqa: F811
     node = page.locator(".node", has_text=NODE)
     expect(node.locator(".whole")).to_have_text("shared/train\nwhole")
     expect(node.locator(".size-1")).to_have_text("shared/notebook\n1g.10gb")
-    expect(node).to_contain_text("left to Slurm")
+    expect(node).to_contain_text("free, whole")
     expect(page.locator("#loans")).to_contain_text("Open")
 
 

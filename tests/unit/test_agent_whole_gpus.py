@@ -228,12 +228,19 @@ def test_a_node_leaves_with_the_modes_that_are_not_the_agents_doing(node):
     assert (node.modes, may_leave(node)) == (["ON", "ON"], True)
 
 
-def test_a_carved_pool_takes_over_a_gpu_whose_mig_went_on_on_demand(node):
+def test_a_carved_pool_takes_over_a_gpu_whose_mig_went_on_on_demand_and_hands_it_back_whole(node):
     node.run(SMALL)
     node.unprepare(SMALL)
+    for node.spec, mode in ((GpuNodeSpec("pool", True), "ON"), (GpuNodeSpec("pool", leaving=True), "OFF")):
+        node.run()
+        assert node.modes == [mode, mode]
+
+
+def test_a_node_that_leaves_its_pool_keeps_the_mig_mode_that_it_came_with(node):
+    node.nvml.set_gpu(0, "ON")
     for node.spec in (GpuNodeSpec("pool", True), GpuNodeSpec("pool", leaving=True)):
         node.run()
-        assert node.modes == ["ON", "ON"]
+    assert node.modes == ["ON", "OFF"]
 
 
 def test_mig_stays_on_while_a_container_has_the_devices_of_a_slice_that_is_gone(node):

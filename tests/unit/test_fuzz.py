@@ -1,5 +1,6 @@
 """Whatever a parser is given, it returns a value or names the problem."""
 
+import asyncio
 import json
 import re
 from contextlib import suppress
@@ -22,7 +23,8 @@ from gresgate.slurm import hosts
 from gresgate.slurm.api import SlurmError
 from gresgate.web import MAX_DEPTH, is_too_deep
 from gresgate.webhook.mutation import json_patch
-from gresgate.webhook.routes import _admit, _answer_new_pod, _keep_off_slurm, _Request
+from gresgate.webhook.reviews import Asked, _answer
+from gresgate.webhook.routes import _no_claims, _Webhook
 from tests.support.records import manifest
 
 PIECES = [
@@ -106,12 +108,12 @@ def test_a_pod_with_any_part_replaced_is_admitted_or_refused_with_a_message(path
         if isinstance(child := parent[key], dict | list) and child:
             parent, key = child, (sorted(child) if isinstance(child, dict) else range(len(child)))[step % len(child)]
     parent[key] = value
-    asked = _Request("1", namespace="hpc", object=holder["pod"])
-    for decide in (
-        lambda pod: _admit(asked, pod, SETTINGS, (), explain=None),
-        lambda pod: _keep_off_slurm(asked, pod, SETTINGS, node_named=lambda _: None),
-    ):
-        answer = _answer_new_pod(asked, decide)
+    asked, webhook = (
+        Asked("1", namespace="hpc", object=holder["pod"]),
+        _Webhook(SETTINGS, tuple, None, lambda _: None, None, _no_claims),
+    )
+    for decide in (webhook.admit, webhook.keep_off_slurm):
+        answer = asyncio.run(_answer(asked, decide, "pod"))
         assert answer["allowed"] or answer["status"]["message"]
 
 

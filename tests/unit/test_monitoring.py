@@ -35,6 +35,9 @@ CASES = {
     "GresgateLoanIsNotReturned": ('gresgate_loan_due_back{node="a", slurm_job="7"}', "_x75 1+0x15", "1+0x90"),
     "GresgatePoolIsNotDeleted": ('gresgate_cloud_pools{phase="Deleting"}', "0+0x60 1+0x30", "1+0x90"),
     "GresgateCertificateExpires": ("gresgate_certificate_expiry_timestamp_seconds", "9e6+0x90", "9e4+0x90"),
+    "GresgateTokenExpires": ("gresgate_token_expiry_timestamp_seconds", "0+0x90", "9e4+0x90"),
+    "GresgateIsPaused": ("gresgate_paused", "0+0x30 1+0x60", "1+0x90"),
+    "GresgateGpuIsFaulty": ('gresgate_cordoned_gpu{node="a", gpu="3", cause="fault"}', "1+0x60 stale", "1+0x90"),
 }
 
 

@@ -100,7 +100,7 @@ async def test_a_preset_node_narrows_every_term_of_the_affinity():
 @pytest.mark.parametrize(
     ("pod", "fix"),
     [
-        (manifest(SMALL | {"gpu": 1}), "ask for the largest profile instead"),
+        (manifest(SMALL | {"gpu": 1}), "ask for your GPUs' largest profile instead"),
         (
             manifest(SMALL, nodeSelector={"nvidia.com/gpu.product": "H100-MIG-1g.10gb"}),
             "select 'H100' and ask for nvidia.com/mig-1g.10gb",

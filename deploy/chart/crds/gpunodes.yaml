@@ -35,7 +35,8 @@ spec:
           metadata:
             type: object
           spec:
-            description: Written by the gresgate service.
+            description: Written by the gresgate service, and `cordons` also by `gresgate
+              gpu`.
             type: object
             properties:
               pool:
@@ -179,6 +180,30 @@ spec:
                       type: string
               epilogTriedSince:
                 type: integer
+              cordons:
+                type: array
+                items:
+                  description: A GPU that is out of service. It goes by the UUID,
+                    for a reboot may change the indices.
+                  type: object
+                  required:
+                  - gpu
+                  - index
+                  properties:
+                    gpu:
+                      type: string
+                    index:
+                      type: integer
+                    why:
+                      type: string
+                    byFault:
+                      type: boolean
+                    slurmIndex:
+                      type: integer
+                    job:
+                      type: integer
+                    note:
+                      type: string
           status:
             description: Written by the node's agent.
             type: object
@@ -255,6 +280,10 @@ spec:
                       type: string
                     minor:
                       type: integer
+                    fatal:
+                      type: string
+                    turnedOn:
+                      type: boolean
               slices:
                 type: array
                 items:

@@ -37,11 +37,15 @@
 {{- if eq (dir $file) "/etc/gresgate-slurm" }}{{ .Values.slurmSecret }}{{ end }}
 {{- end }}
 
-{{/* Gives, in JSON, the resources of each API group that own pods: rbac.owners and workloadKinds together. */}}
+{{/* Gives, in JSON, the resources of each API group that own pods: rbac.owners and workloadKinds together.
+The kinds that are named here are no default of rbac.owners, which `helm upgrade --reuse-values` would drop. */}}
 {{- define "gresgate.owners" -}}
 {{- $owners := deepCopy ((.Values.rbac).owners | default dict) }}
-{{- range $name, $_ := .Values.workloadKinds }}
+{{- $builtIn := list "mpijobs.kubeflow.org" "rayclusters.ray.io" "rayjobs.ray.io" "rayservices.ray.io"
+  "podgroups.scheduling.k8s.io" "workloads.scheduling.k8s.io" "trainingruntimes.trainer.kubeflow.org" "trainjobs.trainer.kubeflow.org" }}
+{{- range $name := concat $builtIn (keys (.Values.workloadKinds | default dict) | sortAlpha) }}
 {{- $parts := splitn "." 2 $name }}
+{{- if and (has $name $builtIn) (hasKey $owners $parts._1) (empty (get $owners $parts._1)) }}{{ continue }}{{ end }}
 {{- $_ := set $owners $parts._1 (append (get $owners $parts._1 | default list) $parts._0 | uniq) }}
 {{- end }}
 {{- toJson $owners }}

@@ -42,6 +42,9 @@ data:
     {{- with .Values.wholeGpuNamespaces }}
     wholeGpuNamespaces: {{ toJson . }}
     {{- end }}
+    {{- with .Values.prometheusUrl }}
+    prometheusUrl: {{ toJson . }}
+    {{- end }}
     {{- with .Values.workloadKinds }}
     workloadKinds: {{ toJson . }}
     {{- end }}
@@ -88,6 +91,13 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: gresgate-switches
+  namespace: {{ .Release.Namespace }}
+---
+# gresgate keeps here why pods were ended, for `gresgate explain`.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gresgate-history
   namespace: {{ .Release.Namespace }}
 {{- if not .Values.webhook.secret }}
 ---

@@ -62,6 +62,15 @@ metadata:
 rules:
   - {nonResourceURLs: [/debug/*], verbs: [get]}
 ---
+# Bind this to those who may see every GPU, in `gresgate status` and on the page. It shows them no name that is not theirs to see.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gresgate-viewer
+rules:
+  - {apiGroups: [gresgate.io], resources: [statusreviews], verbs: [create]}
+  - {nonResourceURLs: [/debug/, /debug/view, /debug/usage], verbs: [get]}
+---
 {{- range list
   (list "gresgate" "gresgate" "gresgate")
   (list "gresgate-agent" "gresgate-agent" "gresgate-agent")
@@ -85,6 +94,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Values.webhook.secret | default "gresgate-tls" | quote }}], verbs: [list, watch{{ if not .Values.webhook.secret }}, patch{{ end }}]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate-switches], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate-history], verbs: [get, patch]}
   {{- if .Values.slurm }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gresgate], verbs: [list, watch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [gresgate-last-good], verbs: [list, watch, patch]}

@@ -61,6 +61,33 @@ webhooks:
           || object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'gresgate.io/admission')
           || object.spec.?resourceClaims.orValue([]).exists(claim,
             claim.?resourceClaimName.orValue('').startsWith('gresgate-mig-'))
+  # `gresgate status` asks here, and finds the answer in the refusal.
+  - name: status-reviews.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    clientConfig: {{ include "gresgate.route" (list . "/status-reviews") }}
+    rules:
+      - {apiGroups: [gresgate.io], apiVersions: ["*"], resources: [statusreviews], operations: [CREATE]}
+  # Only admission is told who ends a pod. This notes it for `gresgate explain`, and never stands in the way.
+  - name: pod-endings.gresgate.io
+    admissionReviewVersions: [v1]
+    sideEffects: NoneOnDryRun
+    failurePolicy: Ignore
+    timeoutSeconds: 1
+    clientConfig: {{ include "gresgate.route" (list . "/pod-endings") }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE]}
+    namespaceSelector:
+      matchLabels: {gresgate.io/managed: "true"}
+    matchConditions:
+      - name: ends-a-running-pod-of-ours
+        expression: >-
+          request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gresgate'
+          && (request.operation == 'CREATE' || ({{ include "gresgate.schedules" "oldObject" }}
+            && has(oldObject.spec.nodeName) && !has(oldObject.metadata.deletionTimestamp)
+            && !(oldObject.status.?phase.orValue('') in ['Succeeded', 'Failed'])))
   # Kueue copies a pod's claim into its Workload, and would then never admit it.
   - name: kueue-workloads.gresgate.io
     admissionReviewVersions: [v1]

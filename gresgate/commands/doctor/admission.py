@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from gresgate.commands.doctor.findings import Finding, some
-from gresgate.commands.explain import ask, dry_run
+from gresgate.commands.doctor.findings import Finding
+from gresgate.commands.questions import ask, dry_run
+from gresgate.commands.terminal import some
 from gresgate.config import SlurmSettings
 from gresgate.core import names
 from gresgate.core.objects.manifest import PodManifest

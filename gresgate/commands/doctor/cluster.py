@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from cryptography import x509
 
 from gresgate.commands.doctor.findings import Finding
-from gresgate.commands.explain import PROBE, asking, dry_run
 from gresgate.commands.installed import read_secret
+from gresgate.commands.questions import PROBE, asking, dry_run
 from gresgate.core import names
 from gresgate.core.objects.records import Resource
 from gresgate.core.report.explanation import ANSWER, Question

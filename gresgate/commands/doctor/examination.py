@@ -11,7 +11,7 @@ from gresgate.commands.doctor.sharing import sharing
 from gresgate.commands.doctor.slurm import slurm
 from gresgate.commands.doctor.trial import Trial, run_pods
 from gresgate.commands.installed import installed_settings
-from gresgate.commands.switches import SwitchClient
+from gresgate.commands.switches import SwitchClient, installed_in, not_installed
 from gresgate.config import Settings, load_settings, settings_from
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.objects.node import Node, NodeManifest
@@ -34,6 +34,8 @@ async def examine(
             running = installed if await SwitchClient(kube, namespace).is_installed() else None
         except Denied as error:
             return [*findings, Finding("nodes", "skipped", str(error), _RIGHTS)]
+        if not running and await installed_in(kube) not in (None, namespace):
+            raise await not_installed(kube, namespace)
         settings = load_settings(config, overrides) if config else installed
         findings += await _collect("gpu-nodes", gpu_nodes(kube, nodes))
         findings += await _collect("webhook", cluster.service(kube, namespace))

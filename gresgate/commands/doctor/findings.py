@@ -1,6 +1,6 @@
 """The result of one of doctor's checks, and how it is printed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 from rich.text import Text
@@ -17,10 +17,6 @@ class Finding(Record, frozen=True, omit_defaults=False):
     result: Result
     message: str
     fix: str = ""
-
-
-def some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def as_text(findings: Iterable[Finding]) -> Text:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from gresgate.commands.doctor.findings import Finding, Result, some
+from gresgate.commands.doctor.findings import Finding, Result
+from gresgate.commands.terminal import some
 from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode, GpuNodeStatus, GpuState
 from gresgate.core.mig.rivals import RIVALS, Rival

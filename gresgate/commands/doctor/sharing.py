@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from gresgate.commands.doctor.findings import Finding, Result, some
+from gresgate.commands.doctor.findings import Finding, Result
 from gresgate.commands.doctor.slurm_setup import MANUAL
+from gresgate.commands.terminal import some
 from gresgate.config import Settings
 from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuState
 from gresgate.core.mig.gpu_order import gpu_map

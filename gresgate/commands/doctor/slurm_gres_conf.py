@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gresgate.commands.doctor.findings import Finding, some
+from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.slurm_setup import Setup
+from gresgate.commands.terminal import some
 from gresgate.core.mig.gpu_node import GpuNode, GpuOrder
 from gresgate.core.mig.gpu_order import gpu_map
 from gresgate.slurm.api import SlurmError

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from gresgate.commands.doctor.findings import Finding, some
+from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.slurm_setup import MANUAL, Setup
+from gresgate.commands.terminal import some
 from gresgate.config import SlurmSettings
 from gresgate.core.durations import UNLIMITED, spell
 from gresgate.core.slurm.loan_settings import LoanSettings

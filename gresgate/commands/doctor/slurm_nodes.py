@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from gresgate.commands.doctor.findings import Finding, some
+from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.slurm_setup import Setup
+from gresgate.commands.terminal import some
 from gresgate.core import names
 
 

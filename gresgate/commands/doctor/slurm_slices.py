@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from gresgate.commands.doctor.findings import Finding, some
+from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.slurm_setup import MANUAL, Setup, TryJob
+from gresgate.commands.terminal import some
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.slurm.people import people_in

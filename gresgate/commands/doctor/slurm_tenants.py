@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gresgate.commands.doctor.findings import Finding, Result, some
+from gresgate.commands.doctor.findings import Finding, Result
 from gresgate.commands.doctor.slurm_setup import Setup, TryJob
+from gresgate.commands.terminal import some
 from gresgate.core.durations import spell
 from gresgate.core.objects.gres import Gres
 from gresgate.core.objects.node_resources import NodeResources

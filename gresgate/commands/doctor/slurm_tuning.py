@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from gresgate.commands.doctor.findings import Finding, some
+from gresgate.commands.doctor.findings import Finding
 from gresgate.commands.doctor.slurm_setup import MANUAL
+from gresgate.commands.terminal import some
 from gresgate.config import SlurmSettings
 
 EPILOG_SECONDS = 120  # how long deploy/slurm/gresgate-epilog waits, unless it is told otherwise

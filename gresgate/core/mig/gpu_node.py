@@ -107,6 +107,18 @@ class Reservation(Record, frozen=True):
     gpus: tuple[str, ...]
 
 
+class Cordon(Record, frozen=True):
+    """A GPU that is out of service. It goes by the UUID, for a reboot may change the indices."""
+
+    gpu: str
+    index: int
+    why: str = ""
+    by_fault: bool = False  # gresgate put it up, and lifts it once the GPU is sound again
+    slurm_index: int | None = None
+    job: int | None = None  # the Slurm job that keeps other jobs off the GPU
+    note: str = ""  # why there is none
+
+
 class SlurmGpus(Record, frozen=True, omit_defaults=False):
     """How Slurm sees a node whose whole GPUs the agent hands out."""
 
@@ -117,7 +129,7 @@ class SlurmGpus(Record, frozen=True, omit_defaults=False):
 
 
 class GpuNodeSpec(Record, frozen=True):
-    """Written by the gresgate service."""
+    """Written by the gresgate service, and `cordons` also by `gresgate gpu`."""
 
     pool: str = ""
     carve: bool = False  # MIG is on for every GPU
@@ -130,6 +142,10 @@ class GpuNodeSpec(Record, frozen=True):
     slurm: SlurmGpus | None = None
     loans: tuple[Loan, ...] = ()
     epilog_tried_since: int = 0  # the `slurmdStartTime` after which a loan was ended to see the Epilog run
+    cordons: tuple[Cordon, ...] = ()
+
+    def cordon_of(self, gpu: str) -> Cordon | None:
+        return next((cordon for cordon in self.cordons if cordon.gpu == gpu), None)
 
     @property
     def has_slices(self) -> bool:
@@ -162,11 +178,18 @@ class Gpu(Record, frozen=True):
     model: str
     state: GpuState
     problem: str = ""
-    # The rest is reported only where the agent hands out whole GPUs. There a GPU is Ready in either mode.
+    # These are reported only where the agent hands out whole GPUs. There a GPU is Ready in either mode.
     whole: bool = False  # MIG is off
     fixed: str = ""  # why it cannot change its mode now
     bus_id: str = ""  # on the PCI bus, in a form that sorts
     minor: int | None = None  # of its device file
+    # These are reported everywhere.
+    fatal: str = ""  # what the driver says must be done after an error
+    turned_on: bool = False  # the agent turned MIG on, and turns it off when the node leaves its pool
+
+    @property
+    def why_faulty(self) -> str:
+        return self.fatal or ("it is lost" if self.state is GpuState.LOST else "")
 
 
 class Fault(Record, frozen=True):

@@ -65,3 +65,12 @@ class Condition(Record, frozen=True):
     status: str
     reason: str = ""
     message: str = ""
+
+
+class UserInfo(Record, frozen=True):
+    """Who has sent a request, as the API server has authenticated them."""
+
+    username: str = ""
+    uid: str = ""
+    groups: tuple[str, ...] = ()
+    extra: dict[str, list[str]] = {}

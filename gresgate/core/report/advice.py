@@ -23,7 +23,7 @@ ADVICE = {
     Reason.NO_GPU_FREE: "Wait, end a pod that you no longer need, or ask for fewer GPUs.",
     Reason.NAMESPACE_AT_CAP: "End another pod of the namespace, or have an admin raise the pool's cap.",
     Reason.MAKING_ROOM: "Wait: the pods that the message names have their grace period.",
-    Reason.SLURM_PENDING: "Wait for its turn. `scontrol show job` has more; a shorter time limit helps it backfill.",
+    Reason.SLURM_PENDING: "Wait for what the message names. A shorter time limit may let it start sooner.",
     Reason.SLURM_UNREACHABLE: "An admin runs `gresgate doctor`. Nothing is admitted or deleted meanwhile.",
     Reason.SLURM_REFUSED: "Correct the Slurm annotations or the resources. It is tried again, less and less often.",
     Reason.NO_SLURM_NODE: "Loosen the pod's selectors, or have an admin check the node names with `gresgate doctor`.",
@@ -57,6 +57,7 @@ ADVICE = {
     Reason.SLICE_DELAYED: "The agent keeps trying. An admin finds more with `kubectl describe gpunode`.",
     Reason.DELETION_HELD: "An admin confirms the deletions, or runs `gresgate resume`.",
     Reason.EDIT_REFUSED: "An admin corrects the tenants or the token. The last good ones stay meanwhile.",
+    Reason.GPU_CORDONED: "An admin runs `gresgate gpu drain`, and then resets or replaces the GPU.",
     Reason.JOB_ENDED: _OWNER,
     Reason.JOB_VANISHED: _OWNER,
     Reason.JOB_LABEL_LOST: _OWNER,
@@ -75,6 +76,11 @@ ADVICE = {
     Reason.FINISHED: "Nothing.",
     Reason.TERMINATING: "Nothing: what it holds comes back once it has stopped.",
     Reason.REFUSED: "Correct the manifest.",
+    Reason.MISSPELT: "Correct the name of the resource.",
+    Reason.NOT_CREATED: "Mend what the message names, or wait for quota. The controller tries again by itself.",
+    Reason.DELETED: "Ask whoever ended it. Its owner, if it has one, makes a new pod.",
+    Reason.IN_SERVICE: "Nothing. `gresgate drain` empties it for maintenance.",
+    Reason.OUT_OF_SERVICE: "An admin mends what the message names, or uncordons it.",
 }
 
 

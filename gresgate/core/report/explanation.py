@@ -13,6 +13,8 @@ from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.pod import Pod
 from gresgate.core.objects.records import Record
 from gresgate.core.reasons import Reason, Verdict
+from gresgate.core.report.advice import ADVICE
+from gresgate.core.report.history import Ending
 
 QUESTION = "explain.gresgate.io/question"
 ANSWER = "gresgate explains: "
@@ -28,6 +30,7 @@ class Question(Record, frozen=True):
 
     uid: str = ""
     together: int = 1
+    history: str | None = None  # asks instead how pods ended: those with this name or owner, or this job id
 
 
 class Evidence(Record, frozen=True):
@@ -43,11 +46,15 @@ class Evidence(Record, frozen=True):
     free_gpus: int | None = None  # on the node that has most, of those outside Slurm that the pod may use
     borrowed_gpus: int | None = None  # in the whole cluster, if a node lends
     max_borrowed_gpus: int | None = None
+    seconds_left: int | None = None  # until it is stopped for its time limit
+    ended_at: int | None = None
+    ended_by: str = ""
 
 
 class Answer(Record, frozen=True):
     verdict: Verdict | None = None  # only for a pod that does not exist yet
     evidence: Evidence = Evidence()
+    endings: tuple[Ending, ...] = ()
 
 
 class Explanation(Record, frozen=True, omit_defaults=False):
@@ -57,6 +64,12 @@ class Explanation(Record, frozen=True, omit_defaults=False):
     message: str
     evidence: Evidence
     next: str
+    like: tuple[str, ...] = ()  # the other pods of which the same holds
+    warnings: tuple[str, ...] = ()  # of what a manifest says in vain
+
+    @classmethod
+    def of(cls, namespace: str, name: str, verdict: Verdict, evidence: Evidence = Evidence()) -> "Explanation":  # noqa: B008
+        return cls(namespace, name, verdict.reason, verdict.message, evidence, ADVICE[verdict.reason])
 
 
 def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:
@@ -88,6 +101,12 @@ def verdict_of(manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verd
 def why_deleted(events: Sequence[tuple[str, str]]) -> Verdict | None:
     ends = (_known(reason, f"The pod was deleted: {why}") for reason, why in events[::-1] if reason in _ENDS)
     return next(ends, None)
+
+
+def why_ended(ending: Ending) -> Verdict:
+    if ending.reason == Reason.DELETED:
+        return Verdict(Reason.DELETED, "The pod was deleted")
+    return _known(ending.reason, ending.message, Reason.DELETED)
 
 
 def _when_bound(pod: Pod, manifest: PodManifest, events: Sequence[tuple[str, str]]) -> Verdict:

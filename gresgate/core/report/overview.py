@@ -1,10 +1,12 @@
 """The cluster as `gresgate status` and the live page draw it."""
 
+from functools import lru_cache
 from typing import Literal
 
 from msgspec.structs import replace
 
-from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, Loan
+from gresgate.core.mig.geometry import Layout, layout_of
+from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, Loan, Model, Place
 from gresgate.core.mig.gpu_order import GpuMap, gpu_map
 from gresgate.core.objects.demand import WHOLE
 from gresgate.core.objects.node import Node
@@ -17,8 +19,16 @@ from gresgate.core.report.loans import gpu_of, note_on
 from gresgate.core.scheduling.node_info import why_closed
 from gresgate.core.slurm.loans import has_fence, why_lends_nothing
 
-# gresgate does not follow other people's jobs, so a GPU that is left to Slurm may be busy or idle.
-Use = Literal["Slices", "Pod", "Loan", "Slurm", "Free"]
+# `Slurm` is a GPU that is left to Slurm, while Slurm has not said whether a job has it.
+Use = Literal["Slices", "Pod", "Job", "Loan", "Slurm", "Free", "OutOfService"]
+
+_UNUSED = {
+    "Slices": "free",
+    "Loan": "borrowed from Slurm",
+    "Slurm": "left to Slurm",
+    "Free": "free, whole",
+    "OutOfService": "out of service",
+}
 
 
 class _Row(Record, frozen=True, omit_defaults=False):
@@ -31,6 +41,7 @@ class SliceRow(_Row, frozen=True):
     profile: str
     owner: str
     state: str
+    user: str = ""  # in Slurm
 
 
 class GpuRow(_Row, frozen=True):
@@ -43,6 +54,24 @@ class GpuRow(_Row, frozen=True):
     job: int | None = None  # the loan, or the pod's job, that holds it
     slurm_index: int | None = None
     fixed: str = ""  # why it cannot change its mode
+    free_slots: tuple[int, ...] = ()  # those that some profile could still take
+    note: str = ""  # why it is out of service, or takes nothing new
+    reserved_for: str = ""
+    user: str = ""  # of the Slurm job that has it
+    holder: str = ""  # that job, in words
+
+    @property
+    def is_idle(self) -> bool:
+        return self.use == "Free" or (self.use == "Slices" and not self.slices and self.job is None)
+
+    @property
+    def in_words(self) -> str:
+        pods = (f"{piece.owner or piece.state} {piece.profile}" for piece in self.slices)
+        return self.holder or ", ".join(pods) or _UNUSED[self.use]
+
+    @property
+    def summed_as(self) -> Use:
+        return "Free" if self.is_idle else "Loan" if self.use == "Slices" and not self.slices else self.use
 
 
 class NodeRow(_Row, frozen=True):
@@ -52,6 +81,8 @@ class NodeRow(_Row, frozen=True):
     gpus: list[GpuRow]
     lends: bool = False
     lending: str = ""  # the same in words, with the cause
+    runs_slurm_jobs: bool | None = None  # None while Slurm has not said
+    drained_in_slurm: bool = False
 
 
 class LoanRow(_Row, frozen=True):
@@ -93,7 +124,12 @@ def node_row(record: GpuNode, node: Node | None) -> NodeRow:
     spec = record.spec
     order = gpu_map(record) if spec.whole_gpus and spec.in_slurm else GpuMap()
     problem = "its Node is gone" if node is None else why_closed(node, record) if spec.carve or spec.whole_gpus else ""
-    problem = problem or order.doubt or ("it is cordoned" if node and node.cordoned else "")
+    problem = (
+        problem
+        or ("it is leaving its pool" if spec.leaving else "")
+        or order.doubt
+        or ("it is cordoned" if node and node.cordoned else "")
+    )
     gpus = [_gpu_row(record, gpu, order) for gpu in record.status.gpus]
     if problem or not (spec.on_demand and spec.in_slurm):
         return NodeRow(record.key, spec.pool, problem, gpus)
@@ -133,14 +169,38 @@ def _loan_row(record: GpuNode, loan: Loan) -> LoanRow:
 
 
 def _gpu_row(record: GpuNode, gpu: Gpu, order: GpuMap) -> GpuRow:
-    slots = next((model.slots for model in record.status.models if model.name == gpu.model), 0)
-    rows = sorted(_slice_rows(record, gpu), key=lambda row: row.start)
+    spec, model = record.spec, next((m for m in record.status.models if m.name == gpu.model), Model(""))
+    rows, slots = sorted(_slice_rows(record, gpu), key=lambda row: row.start), _slots_of(model)
     rows = [replace(row, size=slots) if row.profile == WHOLE else row for row in rows]
-    holders: tuple[Loan | Allocation, ...] = (*record.spec.loans, *record.spec.allocations)
+    holders: tuple[Loan | Allocation, ...] = (*spec.loans, *spec.allocations)
     job = next((holder.job for holder in holders if holder.gpu == gpu.uuid), None)
     slurm_index = order.uuids.index(gpu.uuid) if gpu.uuid in order.uuids else None
-    use = _use(record, gpu, rows, job)
-    return GpuRow(gpu.index, slots, gpu.problem, rows, gpu.uuid, use, job, slurm_index, gpu.fixed)
+    use, note = _use(record, gpu, rows, job), _why_out_of_service(record, gpu)
+    use = "OutOfService" if (note or gpu.problem) and not rows and job is None else use
+    taken = (Place(gpu.uuid, row.profile, row.start, row.size) for row in rows)
+    free = _free_slots(layout_of(model, taken)) if use == "Slices" and not note else ()
+    reserved_for = str(spec.reservation.pod) if spec.reservation and gpu.uuid in spec.reservation.gpus else ""
+    return GpuRow(
+        gpu.index, slots, gpu.problem, rows, gpu.uuid, use, job, slurm_index, gpu.fixed, free, note, reserved_for
+    )
+
+
+@lru_cache(maxsize=64)
+def _slots_of(model: Model) -> int:
+    return model.slots
+
+
+@lru_cache(maxsize=1024)
+def _free_slots(layout: Layout) -> tuple[int, ...]:
+    options = (option for profile in layout.model.profiles for option in layout.options(profile.name))
+    return tuple(sorted({slot for o in options for slot in range(o.start, o.start + o.profile.size)}))
+
+
+def _why_out_of_service(record: GpuNode, gpu: Gpu) -> str:
+    if (cordon := record.spec.cordon_of(gpu.uuid)) is None:
+        return gpu.fatal
+    in_slurm = f"Slurm job {cordon.job} holds it" if cordon.job else cordon.note and f"in Slurm, {cordon.note}"
+    return "; ".join(filter(None, (f"cordoned: {cordon.why}" if cordon.why else "cordoned", in_slurm)))
 
 
 def _use(record: GpuNode, gpu: Gpu, rows: list[SliceRow], job: int | None) -> Use:

@@ -13,7 +13,7 @@ from gresgate.core.scheduling.search import Search
 
 def shortage(pod: Pod, cluster: Inventory) -> tuple[dict[str, int], str]:
     search = Search(pod, cluster)
-    obstacles = {name: search.obstacle(name) for name in cluster.nodes}
+    obstacles = {name: search.obstacle(name) for name in cluster.nodes if pod.granted_node in ("", name)}
     usable = [cluster.nodes[name] for name, obstacle in obstacles.items() if _is_at_most_full(obstacle)]
     layouts = Counter(layout for node in usable for layout in _gpus_for(pod, node))
     free = {profile: count for profile, count in free_slices(layouts).items() if count}
@@ -53,5 +53,6 @@ def _is_at_most_full(obstacle: Obstacle | None) -> bool:
 
 
 def _gpus_for(pod: Pod, node: NodeInfo) -> list[Layout]:
-    barred = node.barred_gpus(pod)
+    reservation = node.reservation_against(pod)
+    barred = node.barred_gpus(pod) + (reservation.gpus if reservation else ())
     return [layout for uuid, layout in node.gpus.items() if uuid not in barred]

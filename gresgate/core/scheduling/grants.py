@@ -15,11 +15,10 @@ from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.plan import LoanPlan
 from gresgate.core.scheduling.queue import Borrower
 from gresgate.core.scheduling.search import Search
-from gresgate.core.slurm.jobs import Job
+from gresgate.core.slurm.jobs import Job, expected_start
 from gresgate.core.slurm.nodes import NodeMap
 
 _ESTIMATE_STEP = 300  # the estimate drifts with every backfill cycle, and each change is a write
-_NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
 
 
 class UnusableGrant(NamedTuple):
@@ -32,9 +31,9 @@ class UnusableGrant(NamedTuple):
 
 
 def why_pending(job: Job, now: float) -> Verdict:
-    reason = f" ({job.reason})" if job.is_held_up else ""
+    reason = f" ({job.description or job.reason})" if job.is_held_up else ""
     estimate = ""
-    if job.is_pending and 0 < job.start_time - now < _NO_ESTIMATE:
+    if job.is_pending and expected_start(job.start_time, now):
         start = datetime.fromtimestamp(-(-job.start_time // _ESTIMATE_STEP) * _ESTIMATE_STEP, UTC)
         estimate = f"; Slurm expects it to start by {start:%Y-%m-%d %H:%M} UTC"
     return Verdict(Reason.SLURM_PENDING, f"Slurm job {job.id} is {job.state}{reason}{estimate}")

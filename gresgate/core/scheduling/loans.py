@@ -232,7 +232,7 @@ def _is_idle(node: NodeInfo, loan: Loan) -> bool:
 
 
 def _idle_seconds(node: NodeInfo, loan: Loan, settings: LoanSettings | None) -> float:
-    if settings is None or not node.record.spec.on_demand:
+    if settings is None or not node.record.spec.on_demand or node.record.spec.cordon_of(loan.gpu):
         return 0
     gpu = _gpu_of(node, loan)
     return min(settings.idle_seconds, _FAILED_SECONDS) if gpu is None or gpu.fixed else settings.idle_seconds

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gresgate.core import names
 from gresgate.core.mig.geometry import Layout, layout_of
-from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuState, Place, Reservation
+from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuState, Place, Reservation
 from gresgate.core.mig.gpu_order import GpuMap, gpu_map
 from gresgate.core.mig.packing import Packing, can_pack, pack
 from gresgate.core.objects.node import Node
@@ -178,8 +178,14 @@ def _empty_gpus(record: GpuNode) -> dict[str, Layout]:
     if record.spec.whole_gpus and not record.spec.on_demand:
         return {}
     empty = {model.name: layout_of(model) for model in record.status.models}
-    ready = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY and gpu.model in empty)
-    return {gpu.uuid: empty[gpu.model] for gpu in ready if not (gpu.whole and gpu.fixed)}
+    known = (gpu for gpu in _in_service(record) if gpu.model in empty)
+    return {gpu.uuid: empty[gpu.model] for gpu in known if not (gpu.whole and gpu.fixed)}
+
+
+def _in_service(record: GpuNode) -> list[Gpu]:
+    """Returns the GPUs that take new pods. A fatal error counts at once, before the GPU has been cordoned for it."""
+    cordoned = {cordon.gpu for cordon in record.spec.cordons}
+    return [g for g in record.status.gpus if g.state is GpuState.READY and not g.fatal and g.uuid not in cordoned]
 
 
 def _carvable_now(gpus: dict[str, Layout], record: GpuNode) -> dict[str, Layout]:
@@ -192,8 +198,7 @@ def _carvable_now(gpus: dict[str, Layout], record: GpuNode) -> dict[str, Layout]
 
 def _whole_gpus(record: GpuNode) -> tuple[str, ...]:
     """Returns the GPUs that have MIG off, or may turn it off."""
-    ready = (gpu for gpu in record.status.gpus if gpu.state is GpuState.READY)
-    return tuple(gpu.uuid for gpu in ready if gpu.whole or (record.spec.on_demand and not gpu.fixed))
+    return tuple(gpu.uuid for gpu in _in_service(record) if gpu.whole or (record.spec.on_demand and not gpu.fixed))
 
 
 def _plus(gpus: dict[str, Layout], places: Iterable[Place]) -> dict[str, Layout]:
@@ -221,4 +226,4 @@ def why_closed(node: Node, record: GpuNode) -> str:
         return "a device plugin advertises GPUs on it"
     if not any(gpu.state is GpuState.READY for gpu in status.gpus):
         return next((gpu.problem for gpu in status.gpus if gpu.problem), "it has no usable GPU")
-    return ""
+    return "every GPU of it is cordoned" if record.spec.cordons and not _in_service(record) else ""

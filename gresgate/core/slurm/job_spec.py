@@ -17,6 +17,7 @@ from gresgate.core.slurm.nodes import SlurmNode
 from gresgate.core.slurm.tenants import Tenant
 
 MCS_LABEL = "gresgate"
+_SHOWN_BY_SQUEUE = 8
 
 
 class JobSpec(Record, frozen=True):
@@ -30,7 +31,15 @@ class JobSpec(Record, frozen=True):
 
     @property
     def name(self) -> str:
-        return self.settings.job_name or str(self.tag.owner)
+        """The pod's name, after its last part: squeue shows eight characters, and a sweep's pods differ at the end."""
+        owner = str(self.tag.owner)
+        _, dash, tail = self.tag.owner.name.rpartition("-")
+        return self.settings.job_name or (f"{tail}:{owner}" if dash and len(owner) > _SHOWN_BY_SQUEUE else owner)
+
+
+def namespace_in(job_name: str) -> str:
+    """Returns the namespace in the name that gresgate gives a job."""
+    return job_name.rpartition("/")[0].rpartition(":")[2]
 
 
 def resources_for(

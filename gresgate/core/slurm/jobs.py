@@ -18,7 +18,8 @@ _OTHER_FLAGS = {"COMPLETING", "LAUNCH_FAILED", "REQUEUED", "REQUEUE_HOLD", "REQU
 }
 _NOBODY = 99  # the uid that Slurm 24.11 gives the job of a user whom it cannot resolve
 _NO_LIMIT = 365 * 86400  # how long Slurm says that a job without a time limit runs
-LOAN = "gresgate:loan"  # in place of the owner's name, which no pod can have
+LOAN, CORDON = "gresgate:loan", "gresgate:cordon"  # in place of the owner's name, which no pod can have
+_NO_ESTIMATE = 300 * 86400  # behind a job with no time limit, Slurm says a year
 _KNOWN = {"PENDING", "RUNNING", "SUSPENDED"} | _ENDED | _UNSETTLED | _OTHER_FLAGS
 
 
@@ -41,6 +42,11 @@ def phase_of(states: Collection[str]) -> Phase:
     return Phase.RUNNING if "RUNNING" in states and _UNSETTLED.isdisjoint(states) else Phase.UNCLEAR
 
 
+def expected_start(start_time: int, now: float) -> int | None:
+    """Returns when Slurm expects a pending job to start, if it has any idea."""
+    return start_time if 0 < start_time - now < _NO_ESTIMATE else None
+
+
 class Tag(Record, frozen=True, omit_defaults=False, rename={"installation": "gresgate"}):
     """A placeholder's comment. Job ids are reused after Slurm loses its state, so only this says whose job it is."""
 
@@ -52,6 +58,11 @@ class Tag(Record, frozen=True, omit_defaults=False, rename={"installation": "gre
     @property
     def is_loan(self) -> bool:
         return self.owner.name == LOAN
+
+    @property
+    def is_cordon(self) -> bool:
+        """Whether the job holds a cordoned GPU. Its owner's UID is then the name of the node."""
+        return self.owner.name == CORDON
 
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -81,6 +92,7 @@ class Job(Record, frozen=True):
     preemptible: bool = True
     tag_is_command: bool = False  # as in the jobs that we submit through slurmrestd, but not in a copied comment
     gpus: dict[str, tuple[int, ...]] = {}  # the indices that it holds on each node, while it runs
+    description: str = ""  # the reason in more words, such as which nodes are not available
 
     @property
     def phase(self) -> Phase:

@@ -15,9 +15,11 @@ from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.slurm.job_settings import JobSettings
 from gresgate.core.slurm.job_spec import JobSpec
-from gresgate.core.slurm.jobs import LOAN, Job, JobView, Phase, Tag, Unknown
+from gresgate.core.slurm.jobs import CORDON, LOAN, Job, JobView, Phase, Tag, Unknown
 from gresgate.core.slurm.loan_settings import LoanSettings
 
+LOAN_JOB_NAME, CORDON_JOB_NAME = "gresgate-loan", "gresgate-cordon"
+_BEFORE_ALL = 0xFFFF0001  # above the priority that priority/basic gives its first job
 # Memory is named, for Slurm's default may be all of the node's.
 _ONE_GPU = NodeResources(cpus=1, mebibytes=64, gres=(Gres("gpu", "", 1),))
 
@@ -27,10 +29,17 @@ def loan_job(settings: LoanSettings, installation: str, uid: str) -> JobSpec:
         account=settings.account or "",
         partition=settings.partition or "",
         qos=settings.qos or "",
-        job_name="gresgate-loan",
+        job_name=LOAN_JOB_NAME,
         timelimit=settings.time_limit or durations.UNLIMITED,
     )
     return JobSpec(Tag(installation, PodRef("gresgate", LOAN, uid)), settings.user, job, _ONE_GPU)
+
+
+def cordon_job(settings: LoanSettings, installation: str, node: str) -> JobSpec:
+    """Returns a job like a loan's that goes first in the queue, so that it gets a cordoned GPU once that is free."""
+    loan = loan_job(settings, installation, node)
+    job = replace(loan.settings, job_name=CORDON_JOB_NAME, priority=_BEFORE_ALL)
+    return replace(loan, tag=Tag(installation, PodRef("gresgate", CORDON, node)), settings=job)
 
 
 def has_fence(record: GpuNode) -> bool:

@@ -18,12 +18,12 @@
 enum { HANGS = -1, OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, IN_USE = 19, NO_ROOM = 23 };
 enum { GPUS = 8, PROFILES = 17, INSTANCES = 14, FAULTS = 12, NAME = 96 };
 enum { MIG_OFF, MIG_ON, MIG_PENDING, MIG_UNSUPPORTED };
-enum { AMPERE = 7, HOPPER = 9 };
+enum { AMPERE = 7, HOPPER = 9, RECOVERY_ACTION = 230 };
 
 typedef struct { unsigned start, size; } Placement;
 typedef struct { char name[NAME]; unsigned id, compute, size, starts, limit, media, decoders; } Profile;
 typedef struct { int exists, has_compute; unsigned profile, start; } Instance;
-typedef struct { int mode, busy, activation_error, error, nameless, off_is_pending, moves_to; Instance instances[INSTANCES]; } Gpu;
+typedef struct { int mode, busy, activation_error, error, nameless, off_is_pending, moves_to, recovery_action; Instance instances[INSTANCES]; } Gpu;
 typedef struct { char function[NAME]; int error; } Fault;
 typedef struct {
     char model[NAME];
@@ -38,6 +38,7 @@ typedef struct { unsigned version, id, compute, limit, sms, engines[5]; char nam
 typedef struct { uintptr_t gpu; unsigned id, profile_id; Placement placement; } InstanceInfo;
 typedef struct { uintptr_t gpu, instance; unsigned id, profile_id; Placement placement; } ComputeInfo;
 typedef struct { char short_id[16]; unsigned domain, bus, device, ids[2]; char id[32]; } PciInfo;
+typedef struct { unsigned id, scope; long long timestamp, latency; unsigned type, error; unsigned long long value; } FieldValue;
 
 static int opened;
 
@@ -106,6 +107,7 @@ void fakeProfile(unsigned index, const char *name, unsigned id, unsigned compute
 void fakeGpu(unsigned index, int mode, int busy) { state()->gpus[index] = (Gpu){mode, busy}; }
 void fakeActivation(unsigned index, int error) { state()->gpus[index].activation_error = error; }
 void fakeBreak(unsigned index, int error, int nameless) { state()->gpus[index].error = error; state()->gpus[index].nameless = nameless; }
+void fakeRecoveryAction(unsigned index, int action) { state()->gpus[index].recovery_action = action; }
 void fakeMinor(unsigned index, unsigned minor) { state()->minors[index] = minor; }
 void fakeMove(unsigned index, unsigned minor) { state()->gpus[index].moves_to = minor + 1; }
 void fakeSwitchTime(unsigned microseconds) { state()->switch_microseconds = microseconds; }
@@ -149,6 +151,15 @@ int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t gpu, unsigned *count, void
     ENTER_GPU(gpu);
     *count = gpu_at(gpu)->busy;
     return *count && !processes ? INSUFFICIENT_SIZE : OK;
+}
+
+int nvmlDeviceGetFieldValues(uintptr_t gpu, int count, FieldValue *fields) {
+    ENTER_GPU(gpu);
+    for (FieldValue *field = fields; field < fields + count; field++) {
+        field->error = field->id == RECOVERY_ACTION ? OK : NOT_SUPPORTED;
+        field->value = gpu_at(gpu)->recovery_action;
+    }
+    return OK;
 }
 
 int nvmlDeviceGetMigMode(uintptr_t gpu, unsigned *current, unsigned *pending) {

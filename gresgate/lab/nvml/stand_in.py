@@ -99,6 +99,10 @@ class NvmlStandIn:
         """
         self.library.fakeBreak(index, _BREAKAGES[how], nameless)
 
+    def ask_for_reset(self, index: int) -> None:
+        """Makes the driver say, until the next reboot, that the GPU has had a fatal error."""
+        self.library.fakeRecoveryAction(index, 1)
+
     def mend_gpu(self, index: int) -> None:
         self.library.fakeBreak(index, 0, False)
 

@@ -22,6 +22,7 @@ class EmulatedGpu:
     minor: int = 0
     switch: Literal["works", "in use", "needs reset", "hangs"] = "works"  # it hangs until this is changed
     moves_to: int | None = None  # the device minor that a switch gives it, in exchange for its own
+    wants_reset: bool = False  # after a fatal error
 
     @property
     def device(self) -> Device:
@@ -50,7 +51,7 @@ class EmulatedGpus:
             self._boots += renumber
             self.set_minors(minors)
             for gpu in self.gpus:
-                gpu.instances, gpu.busy = [], False
+                gpu.instances, gpu.busy, gpu.wants_reset = [], False, False
                 if gpu.mode in (Mode.ON, Mode.NEEDS_RESET):
                     gpu.mode = Mode.ON if self._kind.keeps_mig_mode else Mode.OFF
 
@@ -107,6 +108,7 @@ class EmulatedGpus:
             devices=(gpu.device,),
             switches_freely=is_hopper,
             dormant_profiles=model.profiles if is_hopper and gpu.mode in (Mode.OFF, Mode.NEEDS_RESET) else (),
+            fatal="after a fatal error, the driver asks for a reset" * gpu.wants_reset,
         )
 
     def _switch(self, gpu: EmulatedGpu, to: Mode) -> None:

@@ -101,6 +101,9 @@ class Machine:
     async def break_gpu(self, gpu: int) -> None:
         await self.set_gpu(gpu, Mode.LOST.name)
 
+    async def ask_for_reset(self, gpu: int) -> None:
+        self._hardware.gpus[gpu].wants_reset = True
+
     async def mend_gpus(self) -> None:
         for gpu in self._hardware.gpus:
             if gpu.mode is Mode.LOST:

@@ -211,6 +211,7 @@ class SimSlurm:
             "nodes": ",".join(job.nodes),
             "job_resources": {"nodes": {"list": ",".join(job.nodes)}},
             "gres_detail": [_detail(job, indices) for indices in self._cluster.gpus_of(job).values()],
+            "tres_per_node": ",".join(f"gres/{item}" for item in job.gres),
             "excluded_nodes": ",".join(sorted(job.excluded)),
             "restart_cnt": job.restarts,
             "state_reason": "Resources" if job.state == "PENDING" else "None",
@@ -251,7 +252,7 @@ class SimSlurm:
         names = {request.match_info["name"]} if "name" in request.match_info else set(self._cluster.nodes)
         self._cluster.check_names(names)
         holders = self._cluster.holders()
-        return {"nodes": [_describe(self._cluster.nodes[name], bool(holders[name])) for name in sorted(names)]}
+        return {"nodes": [_describe(self._cluster.nodes[name], holders[name]) for name in sorted(names)]}
 
     async def _update_node(self, request: web.Request, _user: str) -> Json:
         asked, name = await request.json(), request.match_info["name"]
@@ -272,12 +273,14 @@ def _detail(job: SimJob, indices: tuple[int, ...]) -> str:
     return ",".join((f"gpu:{len(indices)}(IDX:{','.join(map(str, indices))})", *others))
 
 
-def _describe(node: SimNode, busy: bool) -> Json:
-    states = ["MIXED" if busy else "IDLE", *(["DRAIN"] if node.reason else [])]
+def _describe(node: SimNode, holders: list[SimJob]) -> Json:
+    used = sorted(index for job in holders for index in job.gpus.get(node.name, ()))
+    states = ["MIXED" if holders else "IDLE", *(["DRAIN"] if node.reason else [])]
     return {
         "name": node.name,
         "state": states,
         "gres": ",".join(map(str, node.gres)),
+        "gres_used": f"gpu:{len(used)}(IDX:{','.join(map(str, used)) or 'N/A'})",
         "reason": node.reason,
         "slurmd_start_time": {"number": node.slurmd_start_time},
     }

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gresgate.cluster.handles import Cluster
 from gresgate.cluster.slurm_map import SlurmMap
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, SlurmGpus
+from gresgate.core.mig.gpu_node import GpuNode, GpuNodeSpec, GpuState, SlurmGpus
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
@@ -66,7 +66,10 @@ class NodeRecords:
         node, record = snapshot.nodes.get(name), snapshot.gpu_nodes.get(name)
         pool = next(iter(snapshot.pools_of(node)), None) if node else None
         wanted = self._spec_in(pool, node, record) if pool and node else GpuNodeSpec()
-        if record and record.spec.pool != wanted.pool and not _is_empty(record, node, snapshot.pods_on[name]):
+        is_held = record and (
+            not _is_empty(record, node, snapshot.pods_on[name]) or (not pool and _has_mig_on(record, node))
+        )
+        if record and record.spec.pool != wanted.pool and is_held:
             wanted = replace(wanted, pool=record.spec.pool, leaving=True)
         if record is None:
             if pool:
@@ -116,6 +119,13 @@ class NodeRecords:
                 "status": {"capacity": stale, "allocatable": stale},
             }
             await self._cluster.kube.patch(paths.named(paths.NODES, node.name) + "/status", patch, Json)
+
+
+def _has_mig_on(record: GpuNode, node: Node | None) -> bool:
+    """Says whether the agent has yet to turn MIG off. An uninstall waits for that, but not on a node that is down."""
+    return (
+        node is not None and node.ready and any(g.turned_on and g.state is GpuState.READY for g in record.status.gpus)
+    )
 
 
 def _is_empty(record: GpuNode, node: Node | None, pods: Iterable[Pod]) -> bool:

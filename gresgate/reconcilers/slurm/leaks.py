@@ -81,7 +81,9 @@ class Leaks:
 
         It goes by the states alone, for a job in its preemption grace time still holds its GPUs.
         """
-        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED or (job.tag and job.tag.is_loan):
+        if not isinstance(job, Job) or phase_of(job.states) is Phase.ENDED:
+            return None
+        if job.tag and (job.tag.is_loan or job.tag.is_cordon):
             return None
         return job.tag if self._slurm.jobs.ownership.covers(job) else None
 
