@@ -1,7 +1,6 @@
 """Everybody's GPU jobs, read only while somebody is looking, so that they cost slurmctld nothing otherwise."""
 
 import asyncio
-from contextlib import suppress
 from typing import NamedTuple
 
 from gresgate.cluster.snapshot import Snapshot
@@ -31,7 +30,7 @@ class SlurmView:
         self._snapshot = snapshot
         self._entries: dict[int, _Entry] = {}
         self._unread: set[int] = set()
-        self._public: frozenset[int] = frozenset()
+        self._are_public = False
         self._nodes: NodeMap | None = None
         self._trouble = "Slurm has not answered yet"
         self._refreshing: asyncio.Task[None] | None = None
@@ -44,9 +43,8 @@ class SlurmView:
         await asyncio.wait([self._refreshing], timeout=_PATIENCE_SECONDS)
         if self._trouble or self._nodes is None:
             return SlurmState(trouble=self._trouble)
-        seen = [(job, job_id in self._public) for job_id, entry in self._entries.items() for job in entry.jobs]
-        public = frozenset(job.id for job, is_public in seen if is_public)
-        return SlurmState.of(self._nodes, [job for job, _ in seen], public, len(self._unread))
+        jobs = (job for entry in self._entries.values() for job in entry.jobs)
+        return SlurmState.of(self._nodes, jobs, self._are_public, len(self._unread))
 
     async def _refresh(self) -> None:
         try:
@@ -56,9 +54,7 @@ class SlurmView:
 
     async def _read_changes(self) -> None:
         self._listed_at = now = self._snapshot.now()
-        listed, nodes, self._public = await asyncio.gather(
-            self._survey.listed(), self._slurm.nodes(), self._list_public()
-        )
+        listed, nodes = await asyncio.gather(self._survey.listed(), self._slurm.nodes())
         wanted = {job_id: states for job_id, states in listed.items() if self._may_hold_gpus(job_id, states)}
         self._entries = {i: entry for i, entry in self._entries.items() if entry.listed_as == wanted.get(i)}
         self._unread = wanted.keys() - self._entries.keys()
@@ -74,12 +70,18 @@ class SlurmView:
                 self._entries[job_id] = _Entry(wanted[job_id], now, jobs)
                 self._unread.discard(job_id)
 
+        await self._see_whether_public()
         await asyncio.gather(*(read_some() for _ in range(_READS_AT_ONCE)))
+        if not self._are_public:
+            await self._see_whether_public()
 
-    async def _list_public(self) -> frozenset[int]:
-        with suppress(SlurmError):
-            return frozenset(await self._survey.listed(_ANYBODY))
-        return frozenset()
+    async def _see_whether_public(self) -> None:
+        """Reads another's job as an ordinary user, for slurmrestd does not tell the setting PrivateData."""
+        others = (job_id for job_id, entry in self._entries.items() if any(job.user != _ANYBODY for job in entry.jobs))
+        try:
+            self._are_public = bool((job_id := next(others, None)) and await self._survey.gpu_jobs(job_id, _ANYBODY))
+        except SlurmError:
+            self._are_public = False
 
     def _may_hold_gpus(self, job_id: int, states: tuple[str, ...]) -> bool:
         """Leaves out the jobs that have ended, and those of which a pod and the ledger say all."""

@@ -70,7 +70,8 @@ class Views:
 
     async def _view(self, query: Query, user: UserInfo) -> tuple[Status, Rights]:
         slurm = await self._jobs.current() if self._jobs else SlurmState()
-        rights = (await self._authorizer.rights_of(user))._replace(public_jobs=slurm.public)
+        rights = await self._authorizer.rights_of(user)
+        rights = rights._replace(slurm_users=None) if slurm.are_public else rights
         status = await self._overview.status(query, slurm, rights)
         return replace(status, notices=[*self._notices(), *status.notices]), rights
 

@@ -100,11 +100,11 @@ class Retiming(Protocol):
 class Survey(Protocol):
     """Reads of everybody's jobs. No pod is admitted or deleted on their word."""
 
-    async def listed(self, user: str | None = None) -> dict[int, tuple[str, ...]]:
-        """Lists the states under each job id, as far as `user` may see them."""
+    async def listed(self) -> dict[int, tuple[str, ...]]:
+        """Lists the states under each job id. PrivateData does not apply to this list."""
 
-    async def gpu_jobs(self, job_id: int) -> list[GpuJob]:
-        """Reads the jobs under this id that hold GPUs or wait for some."""
+    async def gpu_jobs(self, job_id: int, user: str | None = None) -> list[GpuJob]:
+        """Reads the jobs under this id that hold GPUs or wait for some, as far as `user` may see them."""
 
     async def gpus_in_use(self, node: str) -> tuple[int, ...]: ...
 

@@ -24,16 +24,16 @@ class RestSurvey:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def listed(self, user: str | None = None) -> dict[int, tuple[str, ...]]:
+    async def listed(self) -> dict[int, tuple[str, ...]]:
         """Returns the states under each id, also of an array's tasks and a heterogeneous job's parts."""
         states: defaultdict[int, list[str]] = defaultdict(list)
-        for job in (await self._transport.call("survey", "GET", "jobs/state/", wire.States, user=user)).jobs:
+        for job in (await self._transport.call("survey", "GET", "jobs/state/", wire.States)).jobs:
             states[int(re.split("[_+]", str(job.job_id))[0])].append("+".join(job.state))
         return {job_id: tuple(each) for job_id, each in states.items()}
 
-    async def gpu_jobs(self, job_id: int) -> list[GpuJob]:
+    async def gpu_jobs(self, job_id: int, user: str | None = None) -> list[GpuJob]:
         try:
-            reply = await self._transport.call("survey", "GET", f"job/{job_id}", _Jobs)
+            reply = await self._transport.call("survey", "GET", f"job/{job_id}", _Jobs, user=user)
         except Refusal as refusal:
             if refusal.number != NO_SUCH_JOB:
                 raise

@@ -111,6 +111,6 @@ def test_every_link_in_the_manual_leads_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), (page.name, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower().replace("-", " "), (
-                anchor
-            )
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in re.sub(
+                '[?"]', "", linked.read_text().lower()
+            ).replace("-", " "), anchor

@@ -17,12 +17,12 @@ class OnSlurmNode(NamedTuple):
 class SlurmState(NamedTuple):
     nodes: Mapping[str, OnSlurmNode] = {}  # by their name in Kubernetes, or else by Slurm's
     pending: Sequence[GpuJob] = ()
-    public: Collection[int] = ()  # the jobs that PrivateData does not hide
+    are_public: bool = False  # PrivateData does not hide the jobs
     unread: int = 0
     trouble: str = ""
 
     @classmethod
-    def of(cls, nodes: NodeMap, jobs: Iterable[GpuJob], public: Collection[int], unread: int) -> "SlurmState":
+    def of(cls, nodes: NodeMap, jobs: Iterable[GpuJob], are_public: bool, unread: int) -> "SlurmState":
         holders: defaultdict[str, dict[int, GpuJob]] = defaultdict(dict)
         pending = []
         for job in jobs:
@@ -33,7 +33,7 @@ class SlurmState(NamedTuple):
             peer.name if (peer := nodes.nodes.get(name)) else name: OnSlurmNode(node, holders[name], not unread)
             for name, node in nodes.slurm_nodes.items()
         }
-        return cls(by_name, sorted(pending, key=lambda job: (job.submit_time, job.id)), public, unread)
+        return cls(by_name, sorted(pending, key=lambda job: (job.submit_time, job.id)), are_public, unread)
 
 
 class Rights(NamedTuple):
@@ -41,10 +41,9 @@ class Rights(NamedTuple):
 
     namespaces: Collection[str] | None = None
     slurm_users: Collection[str] | None = None
-    public_jobs: Collection[int] = ()
 
     def shows_namespace(self, namespace: str) -> bool:
         return self.namespaces is None or namespace in self.namespaces
 
     def shows_job(self, job: GpuJob) -> bool:
-        return self.slurm_users is None or job.user in self.slurm_users or job.id in self.public_jobs
+        return self.slurm_users is None or job.user in self.slurm_users

@@ -175,7 +175,9 @@ def _is_on_its_way(claim: NodePoolClaim, cluster: Inventory) -> bool:
 
 def _has_arrived(node: NodeInfo) -> bool:
     is_starting = not node.node.cordoned and any(taint.passing for taint in node.node.taints)
-    return bool(node.owners) or not (node.closed or node.record.spec.in_slurm is None or is_starting)
+    # A bind that failed leaves a slice, which the agent is about to destroy. That is no reason to buy another node.
+    is_clearing = any(piece.pod_uid and not (piece.prepared or piece.problem) for piece in node.record.status.slices)
+    return bool(node.owners) or not (node.closed or node.record.spec.in_slurm is None or is_starting or is_clearing)
 
 
 def _nodes_of(claim: str, cluster: Inventory) -> Iterator[NodeInfo]:

@@ -18,6 +18,10 @@ class Steps(NamedTuple):
 
 def next_steps(cordoned: Collection[int], jobs: Sequence[Job], in_use: Collection[int], node: str, gpus: int) -> Steps:
     """`jobs` are the unended ones for the cordons of this node, and `in_use` the GPUs that any job has."""
+    if requeued := [job for job in jobs if job.is_pending and job.restarts]:
+        # Slurm holds these back for two minutes, in which any other job could get the GPU.
+        steps = next_steps(cordoned, [job for job in jobs if job not in requeued], in_use, node, gpus)
+        return steps._replace(cancel=steps.cancel + requeued)
     holding = {index: job.id for job in jobs for index in job.gpus.get(node, ()) if index in cordoned}
     pending = [job for job in jobs if job.is_pending]
     astray = [job for job in jobs if not job.is_pending and job.id not in holding.values()]

@@ -103,7 +103,9 @@ class RealSlurm:
         before = self._slurmd_start_time(node)
         wait_for(lambda: time.time() > before + 1, "the next second")  # so that the start time moves
         # By itself, slurmctld would spare jobs that began in the last 20 s. No real boot is that quick.
-        self.command("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=Not responding")
+        reason = self.command("sinfo", "-hN", "-n", node, "-o", "%E").splitlines()[0]  # which slurmctld would keep
+        reason = "Not responding" if reason == "none" else reason
+        self.command("scontrol", "update", f"NodeName={node}", "State=DOWN", f"Reason={reason}")
         self._launch_slurmd(node, "-b")
         self._processes.wait_for(f"slurmd-{node}", lambda: self._slurmd_start_time(node) > before)
 

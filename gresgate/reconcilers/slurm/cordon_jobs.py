@@ -56,15 +56,15 @@ class CordonJobs:
         if nodes is None or self._slurm.jobs.unended() is None:
             return pace  # a job that has not been read yet may hold the GPU already
         record, slurm_name = snapshot.gpu_nodes.get(name), nodes.slurm_names.get(name)
-        jobs = await self._unended(name)
         if not (record and record.spec.slurm and slurm_name and record.spec.cordons) or snapshot.switches.uninstall:
-            await self._carry_out(Steps({}, jobs, 0), name, frozenset())
+            await self._carry_out(Steps({}, await self._unended(name), 0), name, frozenset())
             return None
         cordons = [_located(cordon, record) for cordon in record.spec.cordons]
         indices = {cordon.slurm_index for cordon in cordons if cordon.slurm_index is not None}
         api, steps, note = self._slurm.api, Steps({}, [], 0), _NO_USER
         if self._slurm.settings.loans and isinstance(api, Surveying):
-            in_use = await api.survey.gpus_in_use(slurm_name)
+            # In this order, or a job that starts in between would seem to wait on a full node, and be cancelled.
+            in_use, jobs = await api.survey.gpus_in_use(slurm_name), await self._unended(name)
             steps = next_steps(indices, jobs, in_use, slurm_name, record.spec.slurm.count)
             if nodes.slurm_nodes[slurm_name].drained:
                 steps = while_drained(steps, jobs)
