@@ -8,7 +8,6 @@ from gresgate import metrics
 from gresgate.cluster.overview import Overview
 from gresgate.cluster.slurm_view import SlurmView
 from gresgate.cluster.snapshot import Snapshot
-from gresgate.cluster.usage import read_usage
 from gresgate.config import Settings
 from gresgate.core.errors import Invalid
 from gresgate.core.objects.records import UserInfo
@@ -51,6 +50,8 @@ class Views:
 
     async def usage(self, days: int, user: UserInfo) -> dict[str, object]:
         """Returns each day's hours by namespace. The use of sbatch jobs and of hidden namespaces has no name."""
+        from gresgate.cluster.usage import read_usage  # whose HTTP client a site without Slurm need not load
+
         snapshot, rights = self._snapshot, await self._authorizer.rights_of(user)
         end = int(snapshot.now())
         start = (end // _DAY - days + 1) * _DAY

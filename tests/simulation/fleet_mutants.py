@@ -48,6 +48,7 @@ MUTANTS = {
         "return not (",
         "return True or not (",
         "slice_pod drop_gpu_pool",
+        also=(("gresgate.reconcilers.mig.node_records:_has_mig_on", "return node", "return False and node"),),
     ),
     "a bind does not check that the job runs": Mutant(
         "gresgate.extender.binder:Binder._run_of",

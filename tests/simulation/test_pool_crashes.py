@@ -53,7 +53,8 @@ async def until_nothing_is_left(world):
 async def a_jobset_that_restarts_and_grows(world):
     world.write("POST", paths.GPU_POOLS, provisioning("tpus", [{"accelerator": "tpu-v6e-slice"}]))
     kind = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet"}
-    jobset = world.write("POST", JOBSETS, kind | {"metadata": {"name": "train"}})
+    spec = {"replicatedJobs": [{"name": "slices", "template": {"spec": {"template": {"spec": tpu_pod("2x2")}}}}]}
+    jobset = world.write("POST", JOBSETS, kind | {"metadata": {"name": "train"}, "spec": spec})
 
     async def run_jobs(**topologies):
         for name, (topology, hosts) in topologies.items():
