@@ -18,8 +18,19 @@ from gresgate.kube.client import Json, Kube
 from gresgate.lab.api import pods_path
 from gresgate.lab.errors import LabError
 from gresgate.lab.lab import Lab
+from gresgate.runtime.work import run_all
 
+BOUND, RUNNING = "spec.nodeName!=", "status.phase=Running"
 _WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
+_ON_A_PODS_WAY = ("pods", "resourceclaims", "gpunodes", "events")
+PARTS = {
+    "service": ("limit", "gresgate-0"),
+    "api_server": ("apiserver",),
+    "etcd": ("etcd",),
+    "schedulers": ("default-scheduler", "scheduler-0"),
+    "controllers": ("controller-manager",),
+    "agents_and_kubelets": ("player",),
+}
 
 
 class Burst(NamedTuple):
@@ -31,31 +42,43 @@ class Burst(NamedTuple):
         return self.bound / self.seconds
 
 
-async def burst(
-    kube: Kube, namespace: str, pods: Sequence[Json], longest: float, done: str = "spec.nodeName!="
-) -> Burst:
-    """Creates the pods, and times their binding.
+async def burst(kube: Kube, namespace: str, pods: Sequence[Json], longest: float, done: str = BOUND) -> Burst:
+    """Creates the pods, and times them until they match the field selector `done`.
 
     A contender that is not through after `longest` seconds is rated by what it has done.
     """
-    bound, over = set(), asyncio.Event()
-    cache = Cache.of_all(kube, pods_path(namespace), Resource, {"fieldSelector": done})
+    return (await timed_until_each(kube, namespace, pods, longest, [done]))[0]
+
+
+async def timed_until_each(
+    kube: Kube, namespace: str, pods: Sequence[Json], longest: float, stages: Sequence[str]
+) -> list[Burst]:
     wanted = {pod["metadata"]["name"] for pod in pods}
+    caches = [Cache.of_all(kube, pods_path(namespace), Resource, {"fieldSelector": stage}) for stage in stages]
 
-    def on_pod(pod: Resource, *_: object) -> None:
-        bound.add(pod.key)
-        if bound >= wanted:
-            over.set()
+    async def arrivals(cache: Cache[Resource]) -> Burst:
+        missing, over = set(wanted), asyncio.Event()
 
-    async with cache.watching(on_pod):
-        watching = asyncio.create_task(cache.run())
-        await cache.synced.wait()
+        def on_pod(pod: Resource, *_: object) -> None:
+            missing.discard(pod.key)
+            if not missing:
+                over.set()
+
+        async with cache.watching(on_pod):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(over.wait(), longest)
+        return Burst(len(wanted) - len(missing), time.monotonic() - began)
+
+    watching = asyncio.create_task(run_all(*caches))
+    try:
+        for cache in caches:
+            await cache.synced.wait()
         began = time.monotonic()
+        timing = asyncio.gather(*map(arrivals, caches))
         await for_each(pods, lambda pod: kube.send("POST", pods_path(namespace), pod))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(over.wait(), max(0, began + longest - time.monotonic()))
+        return await timing
+    finally:
         watching.cancel()
-    return Burst(len(bound & wanted), time.monotonic() - began)
 
 
 async def clear(kube: Kube, namespace: str) -> None:
@@ -102,6 +125,24 @@ def api_writes(lab: Lab) -> Counter[str]:
                 kind = "scheduler_events" if sample.labels["group"] == "events.k8s.io" else sample.labels["resource"]
                 writes[kind] += int(sample.value)
     return writes
+
+
+class Costs:
+    """Counts the API writes and each component's CPU from now on."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self._writes, self._cpu = api_writes(lab), self._cpu_by_part()
+
+    def of_each(self, pods: int) -> dict[str, float]:
+        """Returns the milliseconds of each part that runs, and the `writes`, for one pod."""
+        cpu = {part: 1000 * (seconds - self._cpu[part]) / pods for part, seconds in self._cpu_by_part().items()}
+        writes = api_writes(self._lab) - self._writes
+        return cpu | {"writes": sum(writes[kind] for kind in _ON_A_PODS_WAY) / pods}
+
+    def _cpu_by_part(self) -> dict[str, float]:
+        running = self._lab.processes.find
+        return {part: sum(cpu_seconds(self._lab, p) for p in group if running(p)) for part, group in PARTS.items()}
 
 
 def cpu_seconds(lab: Lab, name: str = "gresgate-0") -> float:

@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 
 MODEL, GPUS, WHOLE = MODELS["h100-80gb"].model, 8, "7g.80gb"
 MIX = ("1g.10gb", "2g.20gb", "1g.10gb", "3g.40gb", "1g.10gb", "2g.20gb", "1g.10gb", WHOLE)
+PODS_A_NODE = 21  # of the mix, whose eight pods take three GPUs
 AT_ONCE = 32
 NODE_GRACE_SECONDS = 86400  # for these nodes send no heartbeats
 

@@ -29,6 +29,12 @@ def ratio(these: Sequence[float], those: Sequence[float]) -> float | None:
     return round(statistics.median(these) / divisor, 2) if (divisor := statistics.median(those)) else None
 
 
+def compared(name: str, these: Sequence[float], those: Sequence[float]) -> Report:
+    """Returns the ratio of the medians, and its range over the rounds."""
+    rounds = [this / that for this, that in zip(these, those, strict=False) if that]
+    return {name: ratio(these, those), f"{name}_by_round": spread(rounds) if rounds else None}
+
+
 def machine(lab: Lab) -> Report:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {

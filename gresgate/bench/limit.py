@@ -1,16 +1,19 @@
-"""The limit: a service that decides nothing, and makes the same API writes as gresgate with the same libraries.
+"""The limit: a service that decides nothing, and makes the fewest API writes that the design needs.
 
-It takes gresgate's place on its ports. Its ledger writes are unconditional, and as small as they can be.
+Those are a pod's ResourceClaim, its allocation, the gate and the Binding, and one write to a ledger for each node that
+the pods fill. It takes gresgate's place on its ports, and uses the same libraries.
 """
 
 import os
 import sys
+from itertools import count
 from pathlib import Path
 
 import msgspec
 import uvloop
 from fastapi import APIRouter, Request, Response
 
+from gresgate.bench.fabric import PODS_A_NODE
 from gresgate.certs.keeper import CertificateKeeper
 from gresgate.cluster.cache import Cache
 from gresgate.cluster.ledger import UNTRACKED
@@ -37,6 +40,7 @@ class Limit:
             kube, paths.PODS, Resource, {"fieldSelector": f"spec.schedulerName={names.SCHEDULER}"}
         )
         self._work = Work("release", self._release, workers=32)
+        self._binds = count()
         self.routes = APIRouter()
         for path, handler in {"/mutate": self._mutate, "/filter": self._filter, "/bind": self._bind}.items():
             posted_to(self.routes, path)(handler)
@@ -69,15 +73,15 @@ class Limit:
 
     async def _filter(self, request: Request) -> Response:
         asked: Json = msgspec.json.decode(await request.body())
-        nodes = asked["NodeNames"]
-        return reply({"NodeNames": [nodes[hash(asked["Pod"]["metadata"]["name"]) % len(nodes)]]})
+        return reply({"NodeNames": asked["NodeNames"][:1]})
 
     async def _bind(self, request: Request) -> Response:
         asked = msgspec.json.decode(await request.body())
         ref, node = PodRef(asked["PodNamespace"], asked["PodName"], asked["PodUID"]), asked["Node"]
-        allocation = Allocation("GPU", "1g.10gb", 0, 1, ref, ("main",), "claim", "attempt")
-        ledger = {"metadata": UNTRACKED, "spec": {"allocations": [allocation]}}
-        await self._kube.send("PATCH", paths.named(paths.GPU_NODES, node), ledger, None, Patch.MERGE)
+        if next(self._binds) % PODS_A_NODE == 0:
+            allocation = Allocation("GPU", "1g.10gb", 0, 1, ref, ("main",), "claim", "attempt")
+            ledger = {"metadata": UNTRACKED, "spec": {"allocations": [allocation] * PODS_A_NODE}}
+            await self._kube.send("PATCH", paths.named(paths.GPU_NODES, node), ledger, None, Patch.MERGE)
         binding = {"metadata": {"name": ref.name, "uid": ref.uid}, "target": {"kind": "Node", "name": node}}
         await self._kube.send("POST", paths.pod(ref) + "/binding", binding)
         return reply({})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gresgate.bench import fabric
 from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers, until
-from gresgate.bench.figures import Report, machine, ratio, spread
+from gresgate.bench.figures import Report, compared, machine, spread
 from gresgate.bench.schedule import mix
 from gresgate.core.mig.gpu_node import GpuNode
 from gresgate.core.reasons import Reason
@@ -177,7 +177,7 @@ async def _measure(labs: dict[Lab, int], rounds: int, rest_seconds: float, say: 
             "nodes": nodes,
             "pods": (fabric.GPUS + _WAITING_A_NODE) * nodes,
             "cpu_ms_per_pod": {"large": spread(large.cpu_a_pod), "small": spread(small.cpu_a_pod)},
-            "cpu_ratio_to_a_tenth": ratio(large.cpu_a_pod, small.cpu_a_pod),
+            **compared("cpu_ratio_to_a_tenth", large.cpu_a_pod, small.cpu_a_pod),
             "seconds_until_synced": spread(starts),
             "longest_stall_ms": spread([*stalls[:-1], 1000 * large.lab.metric("gresgate_longest_stall_seconds")]),
             "peak_memory_mib": spread([*sizes[:-1], _peak_mebibytes(large.lab)]),

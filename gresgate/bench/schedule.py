@@ -1,6 +1,7 @@
-"""Create-to-bound for a mix of slice pods: gresgate beside the stock scheduler, its peer and the limit.
+"""A mix of slice pods, from create to running with agents at work, and from create to bound beside the baselines.
 
-All four share one control plane and one set of nodes, and take turns in every round.
+gresgate, the stock scheduler, the peer and the limit share one control plane and one set of nodes, and take turns in
+every round.
 """
 
 import asyncio
@@ -8,9 +9,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 
-from gresgate.bench import fabric, handlers, peer
-from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers
-from gresgate.bench.figures import Report, machine, ratio, spread
+from gresgate.bench import baseline, fabric, handlers, peer
+from gresgate.bench.burst import BOUND, PARTS, RUNNING, Costs, burst, clear, empty_ledgers, timed_until_each
+from gresgate.bench.figures import Report, compared, machine, spread
 from gresgate.kube.client import Json, Kube
 from gresgate.lab import startup
 from gresgate.lab.lab import Lab
@@ -19,15 +20,9 @@ from gresgate.lab.processes import wait_for
 from gresgate.lab.user import container
 
 _SERVICES = {"limit": "limit", "gresgate": "gresgate-0"}
-_PARTS = {
-    "service": tuple(_SERVICES.values()),
-    "api_server": ("apiserver",),
-    "etcd": ("etcd",),
-    "schedulers": ("default-scheduler", "scheduler-0"),
-    "controllers": ("controller-manager",),
-}
-_ON_A_PODS_WAY = ("pods", "resourceclaims", "gpunodes", "events")
-_PLAYED_NODES, _SINGLES, _CALLS_A_POD = 4, 10, 6
+_CONTENDERS = ["stock", "peer", "limit", "gresgate"]
+_NOT_OURS = "stock beside gresgate"
+_PLAYED_NODES, _SINGLES, _CALLS_A_POD = 100, 10, 6
 
 
 def measure(nodes: int, pods: int, rounds: int, longest: float, say: Callable[[str], object]) -> Report:
@@ -35,10 +30,11 @@ def measure(nodes: int, pods: int, rounds: int, longest: float, say: Callable[[s
     grace = fabric.NODE_GRACE_SECONDS
     shape = Shape(0, 0, slurm="none", feature_gates=peer.FEATURE_GATE, least_node_grace_seconds=grace)
     with startup.temporary(shape) as lab:
-        report = asyncio.run(_Race(lab, nodes, pods, longest, say).run(rounds))
+        race = _Race(lab, nodes, pods, longest, say)
+        report = asyncio.run(race.run(rounds))
     say("Starting pods, with agents at work")
     with startup.temporary(Shape(min(nodes, _PLAYED_NODES), 0, gpus=fabric.GPUS, slurm="none")) as lab:
-        return report | {"create_to_running": asyncio.run(_to_running(lab, rounds, longest))}
+        return {"create_to_running": asyncio.run(_to_running(lab, pods, race.rates("gresgate"), longest))} | report
 
 
 def mix(count: int, pod: Callable[[str, str], Json] = fabric.slice_pod) -> list[Json]:
@@ -55,24 +51,30 @@ class _Race:
         self._samples: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
 
     async def run(self, rounds: int) -> Report:
-        lab, contenders = self._lab, ["stock", "peer", "limit", "gresgate"]
+        lab = self._lab
         for process in ("player", "gresgate-0"):
             lab.processes.stop(process)
+        baseline.tune_default_scheduler(lab)
         async with Kube(lab.plan.kubeconfig) as kube:
             await fabric.for_each(self._nodes, lambda name: fabric.add_node(kube, name))
             await peer.publish(kube, self._nodes)
+            await burst(kube, peer.NAMESPACE, mix(1, peer.pod), self._longest)  # so that the scheduler has read them
+            await clear(kube, peer.NAMESPACE)
             for number in range(rounds):
-                for contender in contenders[number % 4 :] + contenders[: number % 4]:
+                for contender in _CONTENDERS[number % 4 :] + _CONTENDERS[: number % 4]:
                     await (self._serve if contender in _SERVICES else self._schedule)(kube, contender)
-                    self._say(
-                        f"Round {number + 1}: {contender} binds {self._samples['rate', contender][-1]:.1f} pods/s"
-                    )
+                    self._say(f"Round {number + 1}: {contender} binds {self.rates(contender)[-1]:.1f} pods/s")
         return self._report()
 
+    def rates(self, contender: str) -> list[float]:
+        return self._samples["rate", contender]
+
     async def _schedule(self, kube: Kube, contender: str) -> None:
-        pods = mix(self._pods, peer.pod if contender == "peer" else _plain_pod)
-        await self._time(kube, contender, peer.NAMESPACE, pods)
-        await clear(kube, peer.NAMESPACE)
+        with baseline.without_admission(self._lab):
+            await self._time(
+                kube, contender, peer.NAMESPACE, mix(self._pods, peer.pod if contender == "peer" else _plain_pod)
+            )
+            await clear(kube, peer.NAMESPACE)
 
     async def _serve(self, kube: Kube, contender: str) -> None:
         lab, process = self._lab, _SERVICES[contender]
@@ -85,6 +87,9 @@ class _Race:
         wait_for(lambda: startup.admits_slices(lab), "the API server to call the webhook")
         await burst(kube, "mig", [fabric.slice_pod("first", fabric.MIX[0])], self._longest)  # so that it leads
 
+        if contender == "gresgate":
+            await self._time(kube, _NOT_OURS, peer.NAMESPACE, mix(self._pods, _plain_pod))
+            await clear(kube, peer.NAMESPACE)
         await self._time(kube, contender, "mig", mix(self._pods))
         for name, cost in handlers.microseconds(lab, process, self._nodes, _CALLS_A_POD * self._pods).items():
             self._samples[name, contender].append(cost)
@@ -93,35 +98,36 @@ class _Race:
         await empty_ledgers(kube)
 
     async def _time(self, kube: Kube, contender: str, namespace: str, pods: list[Json]) -> None:
-        writes, cpu = api_writes(self._lab), self._cpu_by_part()
+        costs = Costs(self._lab)
         result = await burst(kube, namespace, pods, self._longest)
-        cpu_after, writes = self._cpu_by_part(), api_writes(self._lab) - writes
         self._samples["rate", contender].append(result.rate)
         if result.bound == len(pods):  # or the costs include pods that are not through
-            self._samples["writes", contender].append(sum(writes[kind] for kind in _ON_A_PODS_WAY) / len(pods))
-            for part, seconds in cpu_after.items():
-                self._samples[part, contender].append(1000 * (seconds - cpu[part]) / len(pods))
-
-    def _cpu_by_part(self) -> dict[str, float]:
-        running = self._lab.processes.find
-        return {part: sum(cpu_seconds(self._lab, p) for p in group if running(p)) for part, group in _PARTS.items()}
+            for name, cost in costs.of_each(len(pods)).items():
+                self._samples[name, contender].append(cost)
 
     def _report(self) -> Report:
         def of(measure: str) -> Report:
-            return {contender: spread(values) for (name, contender), values in self._samples.items() if name == measure}
+            return {each: spread(values) for each in _CONTENDERS if (values := self._samples[measure, each])}
 
-        def compared(measure: str, rival: str) -> float | None:
-            return ratio(self._samples[measure, "gresgate"], self._samples[measure, rival])
+        def ours_to(rival: str, measure: str, name: str) -> Report:
+            return compared(name, self._samples[measure, "gresgate"], self._samples[measure, rival])
 
         return {
             "nodes": len(self._nodes),
             "pods": self._pods,
             "pods_per_second": of("rate"),
-            "ratio_to_peer": compared("rate", "peer"),
-            "ratio_to_limit": compared("rate", "limit"),
+            **ours_to("peer", "rate", "ratio_to_peer"),
+            **ours_to("limit", "rate", "ratio_to_limit"),
             "api_writes_per_pod": of("writes"),
-            "cpu_ms_per_pod": {part: of(part) for part in _PARTS},
-            **{f"{name}_cpu_us": of(name) | {"ratio": compared(name, "limit")} for name in ("filter", "admission")},
+            "cpu_ms_per_pod": {part: of(part) for part in PARTS if part != "agents_and_kubelets"},
+            **{f"{name}_cpu_us": of(name) | ours_to("limit", name, "ratio") for name in ("filter", "admission")},
+            "pods_that_are_not_ours": {
+                "pods_per_second": spread(self.rates(_NOT_OURS)),
+                **compared("ratio_to_without_gresgate", self.rates(_NOT_OURS), self.rates("stock")),
+                "cpu_ms_per_pod": {
+                    part: spread(self._samples[part, _NOT_OURS] or [0]) for part in ("service", "api_server")
+                },
+            },
             "machine": machine(self._lab),
         }
 
@@ -130,19 +136,31 @@ def _plain_pod(name: str, _profile: str) -> Json:
     return {"metadata": {"name": name}, "spec": {"containers": [container({})]}}
 
 
-async def _to_running(lab: Lab, rounds: int, longest: float) -> Report:
-    """Measures the time until pods run.
+async def _to_running(lab: Lab, pods: int, without_agents: list[float], longest: float) -> Report:
+    """Measures the time until pods run, in as many rounds as there were without agents.
 
-    The agents are the real ones, on emulated GPUs that carve at once, under stand-in kubelets.
+    The agents are the real ones, on emulated GPUs that carve at once, under stand-in kubelets. One process plays all.
     """
-    singles, rates, running = [], [], "status.phase=Running"
+    nodes = lab.plan.shape.nodes
+    samples: defaultdict[str, list[float]] = defaultdict(list)
+    pods = min(pods, 16 * len(nodes))
     async with Kube(lab.plan.kubeconfig) as kube:
         for number in range(_SINGLES):
-            singles.append(
-                (await burst(kube, "mig", [fabric.slice_pod(f"one-{number}", fabric.MIX[0])], longest, running)).seconds
-            )
-        for _ in range(rounds):
+            single = [fabric.slice_pod(f"one-{number}", fabric.MIX[0])]
+            samples["single"].append((await burst(kube, "mig", single, longest, RUNNING)).seconds)
+        for _ in without_agents:
             await clear(kube, "mig")
-            wait_for(lambda: not any(lab.gpus(node.name) for node in lab.plan.shape.nodes), "the slices to go")
-            rates.append((await burst(kube, "mig", mix(16 * lab.plan.shape.mig_nodes), longest, running)).rate)
-    return {"seconds_for_one_pod": spread(singles), "pods_per_second": spread(rates)}
+            wait_for(lambda: not any(lab.gpus(node.name) for node in nodes), "the slices to go", 300)
+            costs = Costs(lab)
+            bound, running = await timed_until_each(kube, "mig", mix(pods), longest, [BOUND, RUNNING])
+            for name, value in (costs.of_each(pods) | {"bound": bound.rate, "running": running.rate}).items():
+                samples[name].append(value)
+    return {
+        "nodes": len(nodes),
+        "pods_per_second": spread(samples["running"]),
+        "bound_per_second": spread(samples["bound"]),
+        **compared("ratio_to_bound_without_agents", samples["running"], without_agents),
+        "seconds_for_one_pod": spread(samples["single"]),
+        "api_writes_per_pod": spread(samples["writes"]),
+        "cpu_ms_per_pod": {part: spread(samples[part]) for part in PARTS},
+    }

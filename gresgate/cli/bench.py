@@ -77,7 +77,7 @@ def schedule(
     seconds: Annotated[float, typer.Option(min=1, help="The longest that a burst is timed for.")] = 60,
     output: Output = Format.TEXT,
 ) -> None:
-    """Measure create-to-bound beside the stock scheduler, DRA's partitionable devices, and a no-op service."""
+    """Measure create-to-running, and create-to-bound beside DRA's partitionable devices and a no-op service."""
     with in_lab():
         from gresgate.bench import figures, schedule
 

@@ -1,5 +1,6 @@
 """Everything that gresgate watches."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +20,10 @@ from gresgate.core.pools.gpu_pool import GpuPool, pools_of
 from gresgate.core.slurm.jobless import is_jobless, is_slurms, of_another_scheduler
 from gresgate.kube import paths
 from gresgate.kube.client import Kube
-from gresgate.runtime.work import run_all
 
 # A pod's scheduler cannot be changed, whereas a pod that lost a label would drop out of a watch by label.
 OUR_PODS = tuple({"fieldSelector": f"spec.schedulerName={name}"} for name in names.SCHEDULERS)
+_STAGGER_SECONDS = 0.02  # two dozen TLS handshakes at once would hold up the event loop
 _NOT_OURS = ",".join(f"spec.schedulerName!={name}" for name in names.SCHEDULERS)
 _OTHER_PODS = f"{_NOT_OURS},status.phase!=Succeeded,status.phase!=Failed"
 
@@ -35,7 +36,7 @@ class Snapshot:
         self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, *OUR_PODS)
         self.other_pods = Cache(kube, paths.PODS, PodManifest, of_another_scheduler, {"fieldSelector": _OTHER_PODS})
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
-        self.gpu_nodes = Cache.of_all(kube, paths.GPU_NODES, GpuNode)
+        self.gpu_nodes = Cache(kube, paths.GPU_NODES, GpuNode, GpuNode.compacted)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.pool_claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
         self.switch_config = Cache.of_one(
@@ -64,6 +65,7 @@ class Snapshot:
         self.pods_of_job = self.pods.index(lambda pod: pod.job_in_use)
         self.pods_of_gang = self.pods.index(lambda pod: pod.ticket and pod.ticket.gang)
         self._unbound = self.pods.index(lambda pod: pod.awaits_node)
+        self._released = self.pods.index(lambda pod: pod.awaits_node and not (pod.gates or pod.unschedulable))
         self._constrained = self.pods.index(_is_constrained)
         self.pods_by_brake = self.pods.index(lambda pod: pod.brake)
         self.pods_of_pool = self.pods.index(lambda pod: pod.pool)
@@ -76,6 +78,11 @@ class Snapshot:
     @property
     def waiting(self) -> list[Pod]:
         return self._unbound[True]
+
+    @property
+    def released(self) -> list[Pod]:
+        """The pods that have left the gate, and that the scheduler is about to bind."""
+        return self._released[True]
 
     @property
     def constrained_with_job(self) -> list[Pod]:
@@ -101,7 +108,10 @@ class Snapshot:
             await cache.synced.wait()
 
     async def run(self) -> None:
-        await run_all(*self.caches)
+        async with asyncio.TaskGroup() as tasks:
+            for cache in self.caches:
+                tasks.create_task(cache.run())
+                await asyncio.sleep(_STAGGER_SECONDS)
 
 
 def _is_constrained(pod: Pod) -> bool:

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Collection
-from itertools import chain, islice
+from itertools import islice
 
 from gresgate import metrics
 from gresgate.cluster.snapshot import Snapshot
@@ -19,12 +19,14 @@ from gresgate.core.report.usage import in_use_by
 from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.slurm.orphans import HELD
+from gresgate.runtime.turns import in_turns
 
 _REASONS = set(Reason)
-_MOST_NAMED = 100
+_MOST_NAMED, _PODS_A_TURN = 100, 2000
 
 
-def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings) -> None:
+async def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings) -> None:
+    await _count_usage(snapshot)
     waiting: Counter[tuple[str, Demand]] = Counter()
     oldest: dict[str, float] = {}
     for pod in snapshot.waiting:
@@ -45,7 +47,6 @@ def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Settings)
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
     metrics.PAUSED.set(snapshot.switches.is_paused(snapshot.now()))
     _name_cordoned_gpus(snapshot)
-    _count_usage(snapshot)
     for phase in Phase:
         metrics.CLOUD_POOLS.labels(phase).set(phases[phase])
     if settings.slurm:
@@ -75,12 +76,14 @@ def _name_cordoned_gpus(snapshot: Snapshot) -> None:
         metrics.CORDONED_GPUS.labels(node, index, "admin" if by_admin else "fault").set(1)
 
 
-def _count_usage(snapshot: Snapshot) -> None:
+async def _count_usage(snapshot: Snapshot) -> None:
     """Exports what is in use now. Prometheus adds it up, so that a restart loses no count."""
     pools = {record.key: record.spec.pool for record in snapshot.gpu_nodes}
     others = (pod for node in snapshot.other_gpu_pods_on for pod in snapshot.other_gpu_pods_on[node])
-    live = (pod for pod in chain(snapshot.pods, others) if not pod.finished)
-    like = Counter((p.ref.namespace, p.demand, p.needs_job, pools.get(p.node, "") if p.node else None) for p in live)
+    like: Counter[tuple[str, Demand, bool, str | None]] = Counter()
+    async for pod in in_turns([*snapshot.pods, *others], _PODS_A_TURN):
+        if not pod.finished:
+            like[pod.ref.namespace, pod.demand, pod.needs_job, pools.get(pod.node, "") if pod.node else None] += 1
     metrics.USAGE.clear()
     for (namespace, demand, has_job, pool), pods in like.items():
         for measure, profile, amount in islice(in_use_by(demand), 1 if pool is None else None):

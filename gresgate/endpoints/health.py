@@ -1,6 +1,6 @@
 """Health, readiness and metrics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
@@ -14,7 +14,7 @@ def health_routes(
     snapshot: Snapshot,
     supervisor: Supervisor,
     checks: Mapping[str, Callable[[], bool]],
-    before_scrape: Callable[[], None] = lambda: None,
+    before_scrape: Callable[[], Awaitable[None]] | None = None,
 ) -> APIRouter:
     """Serves /healthz, /readyz and /metrics.
 
@@ -38,8 +38,8 @@ def health_routes(
 
     @routes.get("/metrics")
     async def prometheus() -> Response:
-        if snapshot.is_synced:
-            before_scrape()
+        if before_scrape and snapshot.is_synced:
+            await before_scrape()
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     return routes

@@ -1,6 +1,7 @@
 """Writes allocations by compare-and-swap, one write at a time for each node.
 
-Tight packing sends a burst to the same node. So all the pods that arrive during one write share the next.
+Tight packing sends a burst to the same node. So all the pods that arrive during one write share the next, and
+while other pods are on their way through the scheduler, a write waits a moment for them.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import Conflict
 
 _SWAP_TRIES = 20  # in a burst, the agent reports between most of our writes
+_PAUSE_SECONDS, _MOST_PAUSES = 0.05, 6
 
 
 @dataclass
@@ -38,10 +40,20 @@ class Allotter:
         batch.pods[pod.key] = pod
         async with self._turns.setdefault(node, asyncio.Lock()):
             if self._next.get(node) is batch:
+                await self._gather(batch)
                 await self._store(node, self._next.pop(node))
         if allotted := [allocation for allocation in batch.allotted if allocation.pod.uid == pod.key]:
             return allotted
         raise Unfit(batch.refusals.get(pod.key, f"GpuNode {node} could not be written"))
+
+    async def _gather(self, batch: _Batch) -> None:
+        """Waits for as long as the batch keeps growing. The scheduler binds in the background, so it loses nothing."""
+        size = 0
+        for _ in range(_MOST_PAUSES):
+            if size == len(batch.pods) or all(pod.key in batch.pods for pod in self._cluster.snapshot.released):
+                return
+            size = len(batch.pods)
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _store(self, node: str, batch: _Batch) -> None:
         for _ in range(_SWAP_TRIES):

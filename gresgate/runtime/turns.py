@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
 
 _T = TypeVar("_T")
-_TURN = 50  # of the slowest items, a NodeInfo, that takes about 3 ms
+_TURN = 25  # of the slowest items, a GpuNode to decode, that takes about 2 ms
 
 
 async def in_turns(items: Iterable[_T], turn: int = _TURN) -> AsyncIterator[_T]:

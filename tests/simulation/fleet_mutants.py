@@ -48,7 +48,7 @@ MUTANTS = {
         "return not (",
         "return True or not (",
         "slice_pod drop_gpu_pool",
-        also=(("gresgate.reconcilers.mig.node_records:_has_mig_on", "return node", "return False and node"),),
+        also=(("gresgate.reconcilers.mig.node_records:_has_mig_on", "and node.ready", "and False"),),
     ),
     "a bind does not check that the job runs": Mutant(
         "gresgate.extender.binder:Binder._run_of",

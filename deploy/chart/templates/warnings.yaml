@@ -10,8 +10,11 @@ spec:
       matchExpressions: [{key: gresgate.io/managed, operator: DoesNotExist}]
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  matchConditions:
+    - name: asks-for-a-slice
+      expression: object.spec.containers.exists(c, c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/mig-')))
   validations:
-    - expression: "!object.spec.containers.exists(c, c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/mig-')))"
+    - expression: "false"
       message: >-
         gresgate carves no slice in this namespace; did you mean to label it gresgate.io/managed=true? If a device plugin
         serves it, the label gresgate.io/managed=false ends this warning

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from enum import StrEnum
+from sys import intern
 from typing import Literal
 
 from msgspec import field
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from gresgate.core.objects.demand import WHOLE
 from gresgate.core.objects.pod import Grant, PodRef
-from gresgate.core.objects.records import Record, Resource
+from gresgate.core.objects.records import Record, Resource, interned
 
 GpuOrder = Literal["PCI", "DeviceFile"]
 _EVERY_SLOT = 16  # more than any GPU has
@@ -220,6 +221,21 @@ class GpuNode(Resource, frozen=True):
 
     spec: GpuNodeSpec = field(default_factory=GpuNodeSpec)
     status: GpuNodeStatus = field(default_factory=GpuNodeStatus)
+
+    def compacted(self) -> "GpuNode":
+        """Returns an equal record that shares its strings and models with others, for a cache holds thousands."""
+        uids = {allocation.pod.uid: allocation.pod.uid for allocation in self.spec.allocations}
+        gpus = tuple(replace(gpu, uuid=intern(gpu.uuid), model=intern(gpu.model)) for gpu in self.status.gpus)
+        allocations = tuple(
+            replace(a, gpu=intern(a.gpu), profile=intern(a.profile), containers=interned(a.containers))
+            for a in self.spec.allocations
+        )
+        slices = tuple(
+            replace(s, gpu=intern(s.gpu), profile=intern(s.profile), pod_uid=uids.get(s.pod_uid, s.pod_uid))
+            for s in self.status.slices
+        )
+        status = replace(self.status, models=interned(self.status.models), gpus=gpus, slices=slices)
+        return GpuNode(self.metadata, replace(self.spec, allocations=allocations), status)
 
     def allocations_of(self, pod_uid: str) -> tuple[Allocation, ...]:
         return tuple(allocation for allocation in self.spec.allocations if allocation.pod.uid == pod_uid)

@@ -16,7 +16,7 @@ from gresgate.reconcilers.gate.nominations import Nominations
 from gresgate.reconcilers.gate.resource_claims import create_resource_claim
 from gresgate.runtime.work import Work
 
-_BACK_OFF_SECONDS = 10
+_BACK_OFF_SECONDS, _SETTLE_SECONDS = 10, 2
 
 
 class PodWriter:
@@ -29,6 +29,7 @@ class PodWriter:
         self._nominations = Nominations(cluster, state.cluster)
         self._failing_since: dict[str, float] = {}
         self._retry_at: dict[str, float] = {}
+        self._reworded_at: dict[str, float] = {}
         self._work: Work[str] = Work("release", self._reconcile, workers=32)
 
     async def run(self) -> None:
@@ -42,6 +43,7 @@ class PodWriter:
             self._nominations.forget(pod.key)
             self._failing_since.pop(pod.key, None)
             self._retry_at.pop(pod.key, None)
+            self._reworded_at.pop(pod.key, None)
         if exists and (pod.shown if pod.node else self._state.outcome_for(pod.key)):
             self._work.add(pod.key)
 
@@ -55,6 +57,8 @@ class PodWriter:
         elif isinstance(outcome, Admission):
             return await self._admit(pod, outcome)
         elif outcome and not _may_be_binding(pod):
+            if wait := self._until_settled(pod, outcome):
+                return wait
             pod = await self._cluster.pods.set_condition(pod, outcome)
         return self._retry_when_due(pod) if pod_uid in self._retry_at else await self._nominations.nudge(pod)
 
@@ -87,6 +91,17 @@ class PodWriter:
         if pod.gated:
             await pods.ungate(pod)
         return pod
+
+    def _until_settled(self, pod: Pod, verdict: Verdict) -> float:
+        """Holds back a new wording of "no room". It changes for a whole sweep with each pod that comes or goes."""
+        is_reworded = (
+            pod.shown and pod.shown[0] == verdict.reason == Reason.NO_SLICE_FREE and pod.shown[1] != verdict.message
+        )
+        now = self._snapshot.now()
+        if is_reworded and (wait := self._reworded_at.setdefault(pod.key, now) + _SETTLE_SECONDS - now) > 0:
+            return wait
+        self._reworded_at.pop(pod.key, None)
+        return 0
 
     def _retry_when_due(self, pod: Pod) -> float | None:
         now = self._snapshot.now()

@@ -19,7 +19,7 @@ _BIND_SECONDS = 15  # longer than the scheduler waits for a bind
 class Sweeper:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._nodes_of: dict[str, set[str]] = {}
+        self._nodes_of: dict[str, tuple[str, ...]] = {}  # by pod. A set for each would take four times the memory.
         self._first_seen: dict[str, dict[str, float]] = {}  # by node, then attempt
         self._work = Work("sweeper", self._reconcile)
 
@@ -29,15 +29,16 @@ class Sweeper:
             await self._work.run()
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, new: GpuNode | None) -> None:
-        before, after = (set(r.spec.allocations if r else ()) for r in (old, new))
-        for pod_uid in {allocation.pod.uid for allocation in before - after}:
-            self._nodes_of[pod_uid].discard(record.key)
-            if not self._nodes_of[pod_uid]:
-                del self._nodes_of[pod_uid]
-        for allocation in after:
-            self._nodes_of.setdefault(allocation.pod.uid, set()).add(record.key)
-        if before != after:
-            self._work.add(record.key)
+        before, after = (r.spec.allocations if r else () for r in (old, new))
+        if before == after:
+            return
+        had, has = ({allocation.pod.uid for allocation in each} for each in (before, after))
+        for pod_uid in had - has:
+            if others := tuple(name for name in self._nodes_of.pop(pod_uid) if name != record.key):
+                self._nodes_of[pod_uid] = others
+        for pod_uid in has - had:
+            self._nodes_of[pod_uid] = (*self._nodes_of.get(pod_uid, ()), record.key)
+        self._work.add(record.key)
 
     def _on_pod(self, pod: Pod, _old: Pod | None, _new: Pod | None) -> None:
         self._work.add_all(self._nodes_of.get(pod.key, ()))
