@@ -43,7 +43,7 @@ class Burst(NamedTuple):
 
 
 async def burst(kube: Kube, namespace: str, pods: Sequence[Json], longest: float, done: str = BOUND) -> Burst:
-    """Creates the pods, and times them until they match the field selector `done`.
+    """Creates the pods, in `namespace` or else each in its own, and times them until they match the selector `done`.
 
     A contender that is not through after `longest` seconds is rated by what it has done.
     """
@@ -54,7 +54,10 @@ async def timed_until_each(
     kube: Kube, namespace: str, pods: Sequence[Json], longest: float, stages: Sequence[str]
 ) -> list[Burst]:
     wanted = {pod["metadata"]["name"] for pod in pods}
-    caches = [Cache.of_all(kube, pods_path(namespace), Resource, {"fieldSelector": stage}) for stage in stages]
+    caches = [
+        Cache.of_all(kube, pods_path(namespace) if namespace else paths.PODS, Resource, {"fieldSelector": stage})
+        for stage in stages
+    ]
 
     async def arrivals(cache: Cache[Resource]) -> Burst:
         missing, over = set(wanted), asyncio.Event()
@@ -75,7 +78,7 @@ async def timed_until_each(
             await cache.synced.wait()
         began = time.monotonic()
         timing = asyncio.gather(*map(arrivals, caches))
-        await for_each(pods, lambda pod: kube.send("POST", pods_path(namespace), pod))
+        await for_each(pods, lambda pod: kube.send("POST", pods_path(namespace or pod["metadata"]["namespace"]), pod))
         return await timing
     finally:
         watching.cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
 from gresgate.core import names
@@ -10,7 +10,7 @@ from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNodeSpec, GpuNodeStat
 from gresgate.core.objects.pod import PodRef
 from gresgate.core.objects.records import Resource
 from gresgate.kube import paths
-from gresgate.kube.client import Json, Kube
+from gresgate.kube.client import Json, Kube, Patch
 from gresgate.lab.api import pods_path
 from gresgate.lab.plan import POOL_LABEL
 from gresgate.lab.played.host import RUNTIME
@@ -50,7 +50,20 @@ def as_admitted(pod: Json) -> Json:
     return mutated(pod, Needs(slices_in=("main",)), names.CLAIM_PREFIX + pod["metadata"]["name"])
 
 
-async def add_node(kube: Kube, name: str) -> None:
+async def create_pod(kube: Kube, pod: Json) -> Resource:
+    return await kube.create(pods_path(pod["metadata"]["namespace"]), pod, Resource)
+
+
+async def add_finished_pod(kube: Kube, pod: Json, node: str) -> None:
+    """Creates a pod that has succeeded on the node. The webhook must be out of the way."""
+    pod = as_admitted(pod)
+    pod["spec"] |= {"nodeName": node, "schedulingGates": []}
+    made = await create_pod(kube, pod)
+    path = paths.named(pods_path(made.metadata.namespace), made.key)
+    await kube.send("PATCH", f"{path}/status", {"status": {"phase": "Succeeded"}}, None, Patch.MERGE)
+
+
+async def add_node(kube: Kube, name: str, more_labels: Mapping[str, str] = {}) -> None:
     """Creates a node and its GpuNode. gresgate must not be running, or it would make the GpuNode first."""
     resources = {"cpu": "192", "memory": "2Ti", "pods": "250"}
     status = {
@@ -58,21 +71,21 @@ async def add_node(kube: Kube, name: str) -> None:
         "conditions": [{"type": "Ready", "status": "True"}],
         "nodeInfo": {"bootID": "boot", "containerRuntimeVersion": RUNTIME},
     }
-    labels = {"kubernetes.io/hostname": name, POOL_LABEL: "dynamic"}
+    labels = {"kubernetes.io/hostname": name, POOL_LABEL: "dynamic", **more_labels}
     await kube.send("POST", paths.NODES, {"metadata": {"name": name, "labels": labels}, "status": status})
     kind = {"apiVersion": f"{names.GROUP}/{names.VERSION}", "kind": "GpuNode", "metadata": {"name": name}}
     await kube.send("POST", paths.GPU_NODES, {**kind, "spec": GpuNodeSpec("mig", carve=True, in_slurm=False)})
     await report_slices(kube, name, ())
 
 
-async def fill_node(kube: Kube, name: str) -> None:
+async def fill_node(kube: Kube, name: str, make: Callable[[str, str, str], Json]) -> None:
     """Gives each GPU of the node one running pod. The webhook must be out of the way."""
     allocations = []
     for gpu in _gpus(name):
-        pod = as_admitted(slice_pod(f"{name}-{gpu.index}", WHOLE))
+        pod = as_admitted(make(f"{name}-{gpu.index}", WHOLE, name))
         pod["spec"] |= {"nodeName": name, "schedulingGates": []}
-        made = await kube.create(pods_path("mig"), pod, Resource)
-        ref, claim = PodRef("mig", made.key, made.metadata.uid), names.CLAIM_PREFIX + made.key
+        made = await create_pod(kube, pod)
+        ref, claim = PodRef(made.metadata.namespace, made.key, made.metadata.uid), names.CLAIM_PREFIX + made.key
         allocations.append(Allocation(gpu.uuid, WHOLE, 0, MODEL.slots, ref, ("main",), claim, ref.uid[:12]))
     await kube.patch(paths.named(paths.GPU_NODES, name), {"spec": {"allocations": allocations}}, Resource)
     await report_slices(kube, name, allocations)

@@ -1,25 +1,29 @@
 """How fast pods follow their jobs on real Slurm, and how often Slurm is asked, with thousands of jobs in its queue."""
 
+import asyncio
 import random
 import time
 from collections.abc import Callable
 
+from gresgate.bench.fabric import for_each
 from gresgate.bench.figures import Report, machine, with_p95
 from gresgate.cluster.job_cache import UNSEEN_READS
 from gresgate.core.reasons import Reason
+from gresgate.kube.client import Kube
 from gresgate.lab import startup
+from gresgate.lab.api import pods_path
 from gresgate.lab.lab import Lab
 from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.operator import Operator
-from gresgate.lab.user import User
+from gresgate.lab.user import User, container
 
 _OURS_ONE_IN, _POLLS, _LOOK_SECONDS = 10, 10, 0.02
 _BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, which takes 0.3 s over this queue.
 _URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
 
 
-def measure(jobs: int, samples: int, say: Callable[[str], object]) -> Report:
+def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 1000) -> Report:
     say("Starting a lab with real Slurm")
     with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS)) as lab:
         slurm, user = Operator(lab.plan), User(lab.api, "hpc")
@@ -37,13 +41,37 @@ def measure(jobs: int, samples: int, say: Callable[[str], object]) -> Report:
             binds.append(_until_bound(slurm, user, name := f"pod-{number}"))
             deletions.append(_until_deleted(slurm, user, name))
             say(f"Pod {number + 1}: bound after {binds[-1]:.2f} s, deleted after {deletions[-1]:.2f} s")
+        say(f"Submitting a sweep of {sweep} pods, and then as many jobs with sbatch")
         return {
             "jobs": jobs,
+            "sweep": _sweep(lab, sweep),
             "running_to_bound_seconds": with_p95(binds),
             "ended_to_deleted_seconds": with_p95(deletions),
             "calls_per_poll": calls,
             "machine": machine(lab) | {"slurm": lab.real_slurm.command("sinfo", "-V").split()[-1]},
         }
+
+
+def _sweep(lab: Lab, count: int) -> Report:
+    """Times pods from the first create until Slurm has all their jobs, and then calls of sbatch in a row."""
+
+    async def create_all() -> None:
+        async with Kube(lab.plan.kubeconfig) as kube:
+            pods = (
+                {"metadata": {"name": f"sweep-{n}"}, "spec": {"containers": [container({"gpu": 1})]}}
+                for n in range(count)
+            )
+            await for_each(pods, lambda pod: kube.send("POST", pods_path("hpc"), pod))
+
+    submitted, began = _calls(lab, "submit"), time.monotonic()
+    asyncio.run(create_all())
+    wait_for(lambda: _calls(lab, "submit") >= submitted + count, "every pod's job", 600)
+    of_pods, began = time.monotonic() - began, time.monotonic()
+    for _ in range(count):
+        lab.real_slurm.command("sbatch", "--gres=gpu:1", "--output=/dev/null", "--chdir=/", "--wrap=sleep 1000")
+    of_sbatch = time.monotonic() - began
+    seconds = {"pods": round(of_pods, 2), "sbatch": round(of_sbatch, 2)}
+    return {"count": count, "seconds": seconds, "ratio_to_sbatch": round(of_pods / of_sbatch, 2)}
 
 
 def _calls(lab: Lab, call: str = "") -> float:

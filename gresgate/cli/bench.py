@@ -92,13 +92,14 @@ def schedule(
 def slurm(
     jobs: Annotated[int, typer.Option(min=0, max=40_000, help="In Slurm's queue meanwhile.")] = 5000,
     samples: Annotated[int, typer.Option(min=1, help="Pods to time.")] = 40,
+    sweep: Annotated[int, typer.Option(min=1, max=5000, help="Pods to submit at once, beside sbatch.")] = 1000,
     output: Output = Format.TEXT,
 ) -> None:
     """Measure how fast pods follow their jobs on real Slurm, and how often Slurm is asked. It needs root."""
     with in_lab():
         from gresgate.bench import figures, slurm
 
-        report = slurm.measure(jobs, samples, _say)
+        report = slurm.measure(jobs, samples, _say, sweep)
     emit(output, report, figures.table(report))
 
 
@@ -120,15 +121,31 @@ def loans(
 def scale(
     nodes: Annotated[int, typer.Option(min=10, max=10_000, help="Each has 8 pods, and 2 more wait.")] = 5000,
     rounds: Rounds = 3,
-    seconds: Annotated[float, typer.Option(min=1, help="How long to watch it at rest.")] = 30,
+    seconds: Annotated[float, typer.Option(min=1, help="How long to watch it at rest, and under churn.")] = 30,
+    uniform: Annotated[bool, typer.Option("--uniform", help="Make all pods alike, as the first release did.")] = False,
     output: Output = Format.TEXT,
 ) -> None:
     """Measure CPU, memory, stalls and the time to sync in a large, full cluster."""
     with in_lab():
         from gresgate.bench import figures, scale
 
-        report = scale.measure(nodes, rounds, seconds, _say)
+        report = scale.measure(nodes, rounds, seconds, _say, uniform)
     emit(output, report, figures.table(report))
+
+
+@app.command()
+def soak(
+    seconds: Annotated[float, typer.Option(min=30, help="Of churn.")] = 3600,
+    seed: Annotated[int, typer.Option(min=0, help="Of the pods' sizes, and of the agents that are killed.")] = 0,
+    output: Output = Format.TEXT,
+) -> None:
+    """Run churn with kills, and exit with 1 if anything is doubled or leaked, or grows. It needs root."""
+    with in_lab():
+        from gresgate.bench import figures, soak
+
+        report = soak.measure(seconds, seed, _say)
+    emit(output, report, figures.table(report))
+    raise typer.Exit(0 if soak.has_passed(report) else 1)
 
 
 def _say(progress: str) -> None:

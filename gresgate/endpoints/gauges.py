@@ -1,5 +1,6 @@
 """The metrics that are read off the caches at each scrape."""
 
+import asyncio
 import heapq
 from collections import Counter
 from collections.abc import Collection
@@ -45,6 +46,7 @@ async def refresh_gauges(snapshot: Snapshot, inventory: Inventory, settings: Set
     metrics.CLOSED_NODES.set(sum(map(_takes_no_pod, nodes)))
     _count_shared_gpus(inventory)
     metrics.BRAKED_PODS.set(len(snapshot.pods_by_brake[HELD]))
+    metrics.TASKS.set(len(asyncio.all_tasks()))
     metrics.PAUSED.set(snapshot.switches.is_paused(snapshot.now()))
     _name_cordoned_gpus(snapshot)
     for phase in Phase:

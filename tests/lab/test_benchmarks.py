@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from gresgate.bench import soak
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from tests.support.tiers import require
 
@@ -28,6 +29,7 @@ def test_schedule():
         assert report[f"ratio_to_{rival}"] == pytest.approx(rates["gresgate"] / rates[rival], abs=0.01)
     assert set(report["api_writes_per_pod"]) == set(rates), "one of them did not bind every pod"
     assert report["api_writes_per_pod"]["gresgate"]["median"] <= 6
+    assert report["api_writes_per_pod"]["limit"]["median"] <= report["api_writes_per_pod"]["gresgate"]["median"]
     assert report["create_to_running"]["pods_per_second"]["median"] > 0
 
 
@@ -35,6 +37,8 @@ def test_scale():
     report = bench("scale", "--nodes=20", "--rounds=1", "--seconds=2")
     assert (report["at_rest"]["writes"], report["at_rest"]["scheduler_attempts"]) == (0, 0)
     assert report["for_each_freed_slice"]["large"]["bound"] == "4 of 4"
+    assert (report["finished_pods"], report["under_churn"]["pods_per_second"] > 0) == (200, True)
+    assert report["seconds_until_a_preemption_shows"]["min"] > 0
 
 
 def test_loans():
@@ -51,6 +55,15 @@ def test_loans():
 
 def test_slurm():
     require("real Slurm", why_no_real_slurm())
-    report = bench("slurm", "--jobs=30", "--samples=1")
+    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5")
     assert report["calls_per_poll"]["all"] < 10
     assert report["running_to_bound_seconds"]["p95"] > 0
+
+
+def test_soak():
+    """A minute is too short for the leader to have warmed up, so growth is left to a longer run."""
+    require("real Slurm", why_no_real_slurm())
+    report = soak.measure(60, 0, print)
+    assert (report["doubled"], report["leaked"]) == ([], [])
+    assert report["kills"].keys() == {"gresgate", "agent", "apiserver", "slurmctld"}
+    assert report["pods"]["succeeded"] > 50 and report["audits"] > 5

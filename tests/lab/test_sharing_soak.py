@@ -19,11 +19,11 @@ import pytest
 
 from gresgate.agent.plugin import socket_in
 from gresgate.lab.api import ApiError, pod_path
+from gresgate.lab.auditor import Auditor
 from gresgate.lab.plan import KILL_WAIT_SECONDS, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.slurm.operator import Operator
 from tests.support import gpu_job
-from tests.support.auditor import Auditor
 from tests.support.labs import on
 from tests.support.shared_nodes import is_whole_and_unused, run, running_sbatch, stopped
 

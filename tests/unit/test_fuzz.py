@@ -10,6 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gresgate.bench.share import sacct
+from gresgate.bench.share.trace_file import read_trace
 from gresgate.config import Settings, load_settings
 from gresgate.core import durations, names
 from gresgate.core.errors import Invalid
@@ -74,6 +76,26 @@ def test_a_host_list_is_expanded_or_is_slurms_error(text):
         nodes = hosts.expand(text)
         assert (bool(nodes), re.findall(r"[\[\],]", "".join(nodes))) == (bool(text), [])
         assert tuple(sorted(hosts.in_gang_order(text))) == nodes
+
+
+CELLS = st.lists(
+    TEXT | st.sampled_from(["1g.10gb", "sbatch", "nan", "inf", "-1", "1e400", "2026-01-01T00:00:00", "gres/gpu=1"]),
+    max_size=10,
+)
+
+
+@pytest.mark.parametrize(
+    ("header", "separator"), [("arrival seconds gpus profile source", ","), (" ".join(sacct.COLUMNS), "|")]
+)
+@given(rows=st.lists(CELLS, max_size=4), noise=st.binary(max_size=3))
+def test_a_trace_is_read_or_refused_with_its_path(tmp_path_factory, header, separator, rows, noise):
+    path, columns = tmp_path_factory.getbasetemp() / "fuzzed.csv", header.split()
+    lines = [columns, *((row * len(columns))[: len(columns)] for row in rows)]
+    path.write_bytes("\n".join(map(separator.join, lines)).encode(errors="replace") + noise)
+    try:
+        assert read_trace(path).requests
+    except Invalid as error:
+        assert str(error).startswith(str(path))
 
 
 @given(name=st.sampled_from(sorted(READERS)), text=TEXT)

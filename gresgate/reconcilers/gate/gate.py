@@ -42,6 +42,7 @@ class Gate:
         self.inventory = self._state.cluster
         self.synced = asyncio.Event()  # set once the inventory shows the caches
         self.planned: Listeners[[]] = Listeners()
+        self._longest_cycle = 0.0
         self._cycles: Work[None] = Work("gate", self._cycle, workers=1)
         self._reservations: Work[None] = Work("reservations", self._store_reservations, workers=1)
         self._pods = PodWriter(cluster, self._state, policy, lambda: self._cycles.add(None))
@@ -120,6 +121,8 @@ class Gate:
         began = clock()
         self._pods.write(self._state.cycle(self._snapshot.now()))
         plan, took = self._state.last, clock() - began
+        self._longest_cycle = max(took, self._longest_cycle)
+        metrics.LONGEST_CYCLE.set(self._longest_cycle)
         for pod, error in plan.failures:
             metrics.ERRORS.labels("gate").inc()
             log.error("cannot plan for %s", f"pod {pod.ref}" if pod else "the blocked pods", exc_info=error)
