@@ -11,6 +11,7 @@ from gresgate.kube.client import Json, Kube
 _TEAMS = [f"team-{number}" for number in range(20)]
 _CLASSES = {"low": -10, "usual": 0, "high": 10}
 _ZONES, _RACKS, _SHAPES, _GANG_SIZE = 4, 40, 400, 4
+_SPELLINGS = ("x{0}c{1}s{2}b0n{3}", "ip-10-{0}-{1}-{2}{3}", "gpu{0}.hall-{1}{2}{3}.example")
 URGENT = "urgent"
 
 
@@ -18,11 +19,8 @@ class Uniform:
     namespaces: tuple[str, ...] = ("mig",)
     finished_a_node = 0
 
-    def node_names(self, count: int) -> list[str]:
-        return fabric.node_names(count)
-
-    def labels_of(self, node: str) -> dict[str, str]:
-        return {}
+    def __init__(self, nodes: int) -> None:
+        self.labels: dict[str, dict[str, str]] = {name: {} for name in fabric.node_names(nodes)}  # by node
 
     async def prepare(self, kube: Kube) -> None:
         await _add_priority_class(kube, URGENT, 1000)
@@ -40,13 +38,15 @@ class Mixed(Uniform):
     namespaces = ("mig", *_TEAMS)
     finished_a_node = 10
 
-    def node_names(self, count: int) -> list[str]:
-        spellings = ("x{0}c{1}s{2}b0n{3}", "ip-10-{0}-{1}-{2}{3}", "gpu{0}.hall-{1}{2}{3}.example")
-        return [spellings[n % 3].format(n // 120, n // 20 % 6, n // 2 % 10, n % 2) for n in range(count)]
-
-    def labels_of(self, node: str) -> dict[str, str]:
-        rack = zlib.crc32(node.encode()) % _RACKS
-        return {"rack": f"rack-{rack}", names.ZONE: f"zone-{rack % _ZONES}"}
+    def __init__(self, nodes: int) -> None:
+        self._zones = [f"zone-{number}" for number in range(min(_ZONES, nodes))]
+        self.labels = {
+            _SPELLINGS[n % 3].format(n // 120, n // 20 % 6, n // 2 % 10, n % 2): {
+                "rack": f"rack-{n % _RACKS}",
+                names.ZONE: self._zones[n % _ZONES],
+            }
+            for n in range(nodes)
+        }
 
     async def prepare(self, kube: Kube) -> None:
         await super().prepare(kube)
@@ -58,7 +58,7 @@ class Mixed(Uniform):
     def pod(self, name: str, profile: str, node: str = "") -> Json:
         shape = zlib.crc32(name.encode()) % _SHAPES
         rng, pod = random.Random(shape), fabric.slice_pod(name, profile)
-        zone = self.labels_of(node)[names.ZONE] if node else f"zone-{rng.randrange(_ZONES)}"
+        zone = self.labels[node][names.ZONE] if node else rng.choice(self._zones)
         metadata, spec = pod["metadata"], pod["spec"]
         metadata |= {"namespace": _TEAMS[shape % len(_TEAMS)], "labels": {"app": f"app-{shape}"}}
         spec["containers"][0]["resources"]["limits"] |= {"cpu": rng.randint(1, 8), "memory": f"{rng.randint(1, 64)}Gi"}
@@ -68,7 +68,7 @@ class Mixed(Uniform):
             case 0 | 1 | 2:
                 spec["nodeSelector"] = {names.ZONE: zone}
             case 3:
-                term = _term(names.ZONE, zone, f"zone-{rng.randrange(_ZONES)}")
+                term = _term(names.ZONE, zone, rng.choice(self._zones))
                 spec["affinity"] = {
                     "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
                 }

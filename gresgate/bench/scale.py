@@ -32,12 +32,12 @@ _VALUES = {"mig": {"reserveAfterSeconds": 5}}  # so that a small run need not wa
 
 
 class _Site:
-    def __init__(self, lab: Lab, kube: Kube, nodes: int, load: Uniform) -> None:
+    def __init__(self, lab: Lab, kube: Kube, load: Uniform) -> None:
         self.lab = lab
         self._kube = kube
         self._load = load
-        self._nodes = load.node_names(nodes)
-        self.waiting = _WAITING_A_NODE * nodes
+        self._nodes = list(load.labels)
+        self.waiting = _WAITING_A_NODE * len(self._nodes)
         self.cpu_a_pod: list[float] = []
         self._turns, self._frees = itertools.count(), itertools.count()
 
@@ -45,7 +45,7 @@ class _Site:
         for process in ("player", "default-scheduler", "gresgate-0"):
             self.lab.processes.stop(process)
         await self._load.prepare(self._kube)
-        await fabric.for_each(self._nodes, lambda name: fabric.add_node(self._kube, name, self._load.labels_of(name)))
+        await fabric.for_each(self._nodes, lambda name: fabric.add_node(self._kube, name, self._load.labels[name]))
         self.start()
 
     def start(self) -> float:
@@ -216,21 +216,20 @@ class _Site:
 def measure(
     nodes: int, rounds: int, rest_seconds: float, say: Callable[[str], object], uniform: bool = False
 ) -> Report:
-    load = Uniform() if uniform else Mixed()
+    load = Uniform if uniform else Mixed
     shape = Shape(0, 0, slurm="none", values=_VALUES, least_node_grace_seconds=fabric.NODE_GRACE_SECONDS)
     say(f"Starting two control planes, with {nodes} and {nodes // 10} nodes")
     with startup.temporary(shape) as large, startup.temporary(shape) as small:
-        return asyncio.run(_measure({large: nodes, small: nodes // 10}, load, rounds, rest_seconds, say))
+        return asyncio.run(_measure({large: load(nodes), small: load(nodes // 10)}, rounds, rest_seconds, say))
 
 
-async def _measure(
-    labs: dict[Lab, int], load: Uniform, rounds: int, rest_seconds: float, say: Callable[[str], object]
-) -> Report:
+async def _measure(labs: dict[Lab, Uniform], rounds: int, rest_seconds: float, say: Callable[[str], object]) -> Report:
     async with AsyncExitStack() as stack:
         large, small = [
-            _Site(lab, await stack.enter_async_context(Kube(lab.plan.kubeconfig)), n, load) for lab, n in labs.items()
+            _Site(lab, await stack.enter_async_context(Kube(lab.plan.kubeconfig)), load) for lab, load in labs.items()
         ]
-        nodes = labs[large.lab]
+        load = labs[large.lab]
+        nodes = len(load.labels)
         for site in (large, small):
             await site.build()
         for number in range(rounds):

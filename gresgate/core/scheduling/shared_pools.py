@@ -33,10 +33,9 @@ def plan_shared_nodes(
     blocked: Sequence[Wait], cluster: Inventory, machines: Machines, policy: Policy, last: SharedNodes
 ) -> SharedNodes:
     """Returns the nodes that the blocked pods need. None is bought for a missing volume or an unknown cause."""
-    pools = [pool for pool in oldest_first(cluster.gpu_pools.values()) if pool.spec.provision]
-    claims = [claim for _, claim in sorted(cluster.pool_claims.items()) if claim.shared]
-    if not pools:
+    if not (pools := oldest_first(pool for pool in cluster.gpu_pools.values() if pool.spec.provision)):
         return SharedNodes(awaited=frozenset())
+    claims = [claim for _, claim in sorted(cluster.pool_claims.items()) if claim.shared]
     curable = [
         (wait.like, wait.pods, wait.no_fit.context)
         for wait in blocked

@@ -30,6 +30,7 @@ from gresgate.runtime.work import Work, run_all
 log = logging.getLogger(__name__)
 
 _PACE_SECONDS = 0.2  # a reservation that moves and is used within this is never written
+_REST_SECONDS = 0.8  # after a write, for in a busy cluster the reservation moves with each pod that starts
 
 
 class Gate:
@@ -154,8 +155,11 @@ class Gate:
     async def _store_reservations(self, _: None) -> None:
         """Stores the reservations, so that the extender on any replica respects them too."""
         await asyncio.sleep(_PACE_SECONDS)
+        rest = 0.0
         for name in sorted({*self._state.last.reservations, *self.inventory.reserved}):
             record, plan = self._snapshot.gpu_nodes.get(name), self._state.last
             wanted = plan.reservations.get(name)
             if record and plan.reserve.version and record.spec.reservation != wanted:
                 await self._cluster.ledger.swap(record, reservation=wanted)
+                rest = _REST_SECONDS
+        await asyncio.sleep(rest)
