@@ -45,6 +45,7 @@ class _Site:
         for process in ("player", "default-scheduler", "gresgate-0"):
             self.lab.processes.stop(process)
         await self._load.prepare(self._kube)
+        self.lab.api.patch(paths.named(paths.GPU_POOLS, "mig"), {"spec": {"preemption": "LowerPriority"}})
         await fabric.for_each(self._nodes, lambda name: fabric.add_node(self._kube, name, self._load.labels[name]))
         self.start()
 
@@ -170,11 +171,16 @@ class _Site:
         began, user = time.monotonic(), User(self.lab.api, "mig")
         await self._kube.send("POST", pods_path("mig"), pod)
 
+        def reason() -> object:
+            return user.condition(pod["metadata"]["name"]).get("reason")
+
         async def is_told() -> bool:
-            return user.condition(pod["metadata"]["name"]).get("reason") == Reason.MAKING_ROOM
+            return reason() in (Reason.MAKING_ROOM, Reason.ADMITTED)
 
         await until(is_told, "a preemption", pause=0.005)
-        return time.monotonic() - began
+        took = time.monotonic() - began
+        # It may have found a GPU that no waiting pod can use.
+        return took if reason() == Reason.MAKING_ROOM else await self.seconds_to_preempt()
 
     async def seconds_to_first_bind(self) -> float:
         """Times a new leader from the start of its process until it has bound a pod, to a GPU freed before that."""
