@@ -48,12 +48,13 @@ def _crd(kind: Any) -> dict[str, Any]:
     schema["properties"]["metadata"] = {"type": "object"}
     if required := [name for name in schema.pop("required") if name != "metadata"]:
         schema["required"] = required
+    columns = [{"name": name, "type": of, "jsonPath": path} for name, of, path in _COLUMNS[kind]]
     version = {
         "name": names.VERSION,
         "served": True,
         "storage": True,
         "subresources": {"status": {}} if "status" in schema["properties"] else {},
-        "additionalPrinterColumns": [{"name": n, "type": t, "jsonPath": path} for n, t, path in _COLUMNS[kind]],
+        **({"additionalPrinterColumns": columns} if columns else {}),
         "schema": {"openAPIV3Schema": schema},
     }
     return {

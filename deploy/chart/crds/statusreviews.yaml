@@ -15,7 +15,6 @@ spec:
     served: true
     storage: true
     subresources: {}
-    additionalPrinterColumns: []
     schema:
       openAPIV3Schema:
         description: A question about who has which GPU, as `gresgate status` asks
