@@ -43,7 +43,9 @@ def templates_in(raw: bytes, source: str) -> list[Template]:
     except (AttributeError, TypeError):
         raise Invalid(f"{source}: a manifest, or a part of one, is not a mapping or a list where it must be") from None
     if not templates:
-        raise Invalid(f"{source} holds no pod, and no workload with a pod template")
+        kinds = dict.fromkeys(f"kind: {item['kind']}" if item.get("kind") else "no kind" for item in objects)
+        found = f"; it has {', '.join(kinds)}" if kinds else ""
+        raise Invalid(f"{source} holds no pod, and no workload with a pod template{found}")
     return templates
 
 

@@ -140,6 +140,12 @@ def test_explain_catches_a_near_miss_in_a_file(lab, written, saying):
     assert (done.returncode, saying in done.stdout) == (1, True), done.stdout
 
 
+def test_explain_names_the_kinds_in_a_file_that_has_no_pod(lab):
+    written = yaml.safe_dump_all([manifest() | {"kind": "pod"}, manifest() | {"kind": None}])
+    done = gresgate(lab, "explain", "-f", "-", stdin=written)
+    assert (done.returncode, "it has kind: pod, no kind" in done.stderr) == (2, True), done.stderr
+
+
 def test_explain_reads_an_unquoted_time_as_kubectl_does(lab):
     written = yaml.safe_dump(manifest(annotations={"slurm.gresgate.io/timelimit": "LIMIT"})).replace("LIMIT", "4:00:00")
     assert "240 minutes" in report(lab, "explain", "-n", "hpc", "-f", "-", stdin=written)["message"]

@@ -17,6 +17,7 @@ from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.evictions import forecast
 from gresgate.core.scheduling.inventory import Placement
 from gresgate.core.scheduling.state import State
+from gresgate.extender.choice import Unfit, choose
 from tests.support.records import carved
 from tests.support.stories import HOST, MEDIUM, POLICY, SMALL, WHOLE, Story, machine, pod
 
@@ -152,6 +153,21 @@ def test_the_room_is_kept_for_the_preemptor_and_both_sides_are_told():
     assert site.bind_admitted() == ["urgent"]
     site.settle()
     assert site.holders() == {}
+
+
+def test_an_older_pod_that_left_the_gate_and_lost_its_room_does_not_take_the_room_that_is_made():
+    site = preempting("a")
+    site.put("low", "a", "7g.80gb", 0)
+    site.create(older := pod("older", WHOLE, priority=urgent().priority, preemptionPolicy="Never"))
+    site.refuse(older.key, "0/1 nodes are available: 1 gresgate: no room for 7g.80gb.")
+    site.settle(after=1)
+    site.change(older.key, shown=(Reason.NO_SLICE_FREE, site.verdict(older.key).message))
+    site.create(urgent())
+    assert site.evict() == {"low"}
+    site.delete("low")
+    with pytest.raises(Unfit, match="no room"):
+        choose(site.pods[older.key], ["a"], site.cluster)
+    assert site.bind_admitted() == ["urgent"]
 
 
 def test_nobody_is_evicted_until_the_ledger_has_the_reservation():

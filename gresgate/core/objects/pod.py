@@ -248,6 +248,11 @@ class Pod(Record, frozen=True):
         return names.GATE in self.gates
 
     @property
+    def awaits_admission(self) -> bool:
+        """Says whether the pod is gated, or has left the gate, lost its room and been told to wait again."""
+        return self.gated or self.shown is not None
+
+    @property
     def other_gates(self) -> tuple[str, ...]:
         return tuple(gate for gate in self.gates if gate != names.GATE)
 

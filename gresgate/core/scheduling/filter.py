@@ -254,8 +254,8 @@ def has_free_slices(pod: Pod, node: NodeInfo, context: Context) -> str:
 
 @_rule(Cause.FULL, Reason.NO_SLICE_FREE, "A GPU has room for {slices}, but {why}")
 def is_not_reserved(pod: Pod, node: NodeInfo, context: Context) -> str:
-    """Keeps gated pods off reserved GPUs. One admitted before the reservation may use them as a last resort."""
-    reservation = node.reservation_against(pod) if pod.claim and pod.gated else None
+    """Keeps waiting pods off reserved GPUs. One admitted before the reservation may use them as a last resort."""
+    reservation = node.reservation_against(pod) if pod.claim and pod.awaits_admission else None
     if reservation and not node.pack(pod):
         why = "has waited longer" if reservation.priority == pod.priority else "goes first"
         return f"it is reserved for pod {reservation.pod}, which {why}"

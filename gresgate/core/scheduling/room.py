@@ -26,10 +26,10 @@ def take_room(pod: Pod, victims: Victims, cluster: Inventory, now: float) -> boo
             gone[victim.node].add(victim.key)
     for name, pod_uids in gone.items():
         cluster.take_off(name, pod_uids)
-    ungated = replace(pod, gates=())  # for the reservations of others were left out when the victims were chosen
+    admitted = replace(pod, gates=(), shown=None)  # for others' reservations were left out when the victims were chosen
     gpus = cluster.nodes[victims.node].gpus
     packing = pack({uuid: gpus[uuid] for uuid in victims.gpus if uuid in gpus}, pod.demand.profiles)
-    if packing is None or Search(ungated, cluster).obstacle(victims.node):
+    if packing is None or Search(admitted, cluster).obstacle(victims.node):
         return False
     cluster.assume(pod, Placement(victims.node, packing.places))
     return True

@@ -179,7 +179,8 @@ class State:
 
     def _key(self, pod: Pod) -> Hashable:
         grant = (pod.job, pod.granted_node, pod.grant) if pod.granted_node else None
-        return pod.signature, pod.gated, grant, frozenset(self.cluster.topology.terms_against(pod))
+        terms = frozenset(self.cluster.topology.terms_against(pod))
+        return pod.signature, pod.gated, pod.awaits_admission, grant, terms
 
     def _admit(self, admission: Admission, now: float) -> None:
         pod = admission.pod
