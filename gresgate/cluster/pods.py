@@ -75,11 +75,12 @@ class Pods:
         binding = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
         await self._kube.send("POST", paths.pod(pod.ref) + "/binding", binding)
 
-    async def set_condition(self, pod: Pod, verdict: Verdict) -> Pod:
-        """Puts the reason for a wait on the pod. A pod that never waited is not written to."""
+    async def set_condition(self, pod: Pod, verdict: Verdict, nominated: str = "") -> Pod:
+        """Puts the reason for a wait on the pod, or its end. A pod that never waited is not written to."""
         if pod.shown == (None if verdict.admits else (verdict.reason, verdict.message[: events.MAX_MESSAGE])):
             return pod
-        pod = await self._write_condition(pod, names.ADMITTED, verdict.admits, verdict)
+        nomination = {"nominatedNodeName": nominated} if nominated else {}
+        pod = await self._write_condition(pod, names.ADMITTED, verdict.admits, verdict, **nomination)
         await self.record_event(pod, verdict)
         return pod
 
@@ -120,7 +121,7 @@ class Pods:
             )
             raise Paused(f"delete pod {pod.ref}: {verdict.message}")
 
-    async def _write_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict) -> Pod:
+    async def _write_condition(self, pod: Pod, kind: str, holds: bool, verdict: Verdict, **status: str) -> Pod:
         condition = {
             "type": kind,
             "status": str(holds),
@@ -128,7 +129,7 @@ class Pods:
             "message": verdict.message[: events.MAX_MESSAGE],
             "lastTransitionTime": events.timestamp(self._snapshot.now()),
         }
-        return await self._patch(pod, "/status", {}, status={"conditions": [condition]})
+        return await self._patch(pod, "/status", {}, status={"conditions": [condition], **status})
 
     async def _patch(self, pod: Pod, subresource: str, metadata: Json, **parts: Json) -> Pod:
         body = {"metadata": {"resourceVersion": str(pod.version), **metadata}, **parts}

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from gresgate.core import names
+from gresgate.core.reasons import Reason
 from gresgate.kube import paths
 from gresgate.lab.plan import Shape
 from tests.support.labs import slices_seen
@@ -40,3 +41,9 @@ def test_a_pod_is_nominated_to_the_one_node_that_fits_when_the_schedulers_sample
         mig.create(name, SMALL)
         nominated.append(names.TOUCHED in mig.until_ready(name)["metadata"].get("annotations", {}))
     assert any(nominated)
+
+    for number in range(7):
+        mig.create(name := f"later-{number}", SMALL)
+        mig.until_waiting(name, Reason.NO_SLICE_FREE)
+        mig.delete(f"pod-{number}")
+        assert names.TOUCHED not in mig.until_ready(name)["metadata"].get("annotations", {}), "it was refused first"

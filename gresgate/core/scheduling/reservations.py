@@ -20,7 +20,7 @@ from gresgate.core.scheduling.plan import Lapse, Plan, Progress, Reservations, W
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.search import Search
 
-_NODES_COMPARED = 16
+_NODES_COMPARED = 8
 
 
 def reserve(

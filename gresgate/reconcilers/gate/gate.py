@@ -29,6 +29,7 @@ from gresgate.runtime.work import Work, run_all
 
 log = logging.getLogger(__name__)
 
+_RELEASE_SECONDS = 0.05  # after an admission, so that the events of its release and its bind share a cycle
 _PACE_SECONDS = 0.2  # a reservation that moves and is used within this is never written
 _REST_SECONDS = 0.8  # after a write, for in a busy cluster the reservation moves with each pod that starts
 
@@ -131,10 +132,11 @@ class Gate:
             self._reservations.add(None)
         self._evictor.notice()
         self.planned.notify()
-        if plan.again_at is not None and plan.again_at <= self._snapshot.now():
+        if is_unfinished := plan.again_at is not None and plan.again_at <= self._snapshot.now():
             self._cycles.add(None)
         await self._provision(plan)
-        await asyncio.sleep(took)  # which leaves requests at least half of the time, and makes a burst share a cycle
+        # The pause leaves requests at least half of the time, and makes a burst share a cycle.
+        await asyncio.sleep(max(took, _RELEASE_SECONDS) if plan.admit and not is_unfinished else took)
         return None if plan.again_at is None else plan.again_at - self._snapshot.now()
 
     async def _provision(self, plan: Plan) -> None:

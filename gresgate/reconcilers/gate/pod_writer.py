@@ -87,7 +87,7 @@ class PodWriter:
         if pod.gated and admission.steering and not admission.steering.is_done_for(pod):
             pod = await pods.steer(pod, *admission.steering)
         # The condition goes first: written after the release, it would defeat the Binding.
-        pod = await pods.set_condition(pod, admission.verdict)
+        pod = await pods.set_condition(pod, admission.verdict, _first_choice(pod, admission))
         if pod.gated:
             await pods.ungate(pod)
         return pod
@@ -116,3 +116,9 @@ class PodWriter:
 def _may_be_binding(pod: Pod) -> bool:
     """Says whether the scheduler may be binding the pod, which a write to it would defeat."""
     return pod.ours and not (pod.gates or pod.unschedulable or (pod.needs_job and not pod.granted_node))
+
+
+def _first_choice(pod: Pod, admission: Admission) -> str:
+    """Returns the node for the scheduler to try first. After a wait, its sample would seldom have the one with room."""
+    is_ours_to_choose = pod.gated and pod.claim and not pod.rules.preferred
+    return admission.placement.node if admission.placement and is_ours_to_choose else ""
