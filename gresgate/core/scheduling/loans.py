@@ -34,7 +34,7 @@ _ASKING = Verdict(Reason.LOAN_PENDING, "Waiting to borrow a GPU from Slurm")
 
 def plan_loans(plan: Plan, cluster: Inventory, queue: Queue, settings: LoanSettings | None, now: float) -> None:
     if not (queue.borrowers or cluster.with_loans):
-        plan.loans = LoanPlan()
+        plan.loans = LoanPlan(borrow=[])
         return
     last = plan.loans
     loans = [(cluster.nodes[name], loan) for name, loan in cluster.loans() if not loan.ended]
