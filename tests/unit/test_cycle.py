@@ -227,6 +227,11 @@ class TestReservations:
         story.bind("thief", Search(thief, Story("x").cluster).fit("x"))
         assert story.settle(after=120) == {"large": "NoSliceFree"} and story.holders() == {"x": "large"}
 
+    @pytest.mark.parametrize(("told", "is_kept_out"), [("NoSliceFree", True), ("Unschedulable", False)])
+    def test_it_keeps_out_a_released_pod_that_waits_but_not_one_that_tries_out_a_refusal(self, told, is_kept_out):
+        released = replace(pod("small", SMALL), gates=(), shown=(told, ""))
+        assert (Search(released, self.crowded().cluster).fit("x") is None) == is_kept_out
+
     def test_one_that_makes_no_progress_lapses_only_if_it_keeps_a_pod_out(self):
         story = self.crowded()
         assert story.settle(after=1000) and story.holders() == {"x": "large"}

@@ -17,6 +17,7 @@ from gresgate.core.objects.node_resources import NodeResources
 from gresgate.core.objects.records import OwnerReference, Record, interned
 from gresgate.core.objects.selectors import NodeRules
 from gresgate.core.objects.timing import Timing, timing_of
+from gresgate.core.reasons import Reason
 
 _T = TypeVar("_T", bound=Hashable)
 _Wishes = tuple[Demand, NodeRules, Constraints, tuple[str, ...]]  # the last are the scheduling gates
@@ -249,8 +250,11 @@ class Pod(Record, frozen=True):
 
     @property
     def awaits_admission(self) -> bool:
-        """Says whether the pod is gated, or has left the gate, lost its room and been told to wait again."""
-        return self.gated or self.shown is not None
+        """Says whether the pod is gated, or has left the gate, lost its room and been told to wait again.
+
+        One that kube-scheduler refuses does not count, for only its bind can show that the cause has gone.
+        """
+        return self.gated or (self.shown is not None and self.shown[0] != Reason.UNSCHEDULABLE)
 
     @property
     def other_gates(self) -> tuple[str, ...]:
