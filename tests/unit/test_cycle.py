@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gresgate.core import names
+from gresgate.core.objects.node import Taint
 from gresgate.core.objects.volumes import VolumeClaim
 from gresgate.core.pools.claim import ClaimStatus, Phase
 from gresgate.core.pools.workloads import PoolWorkload
@@ -196,6 +197,18 @@ class TestRefusals:
         story.refuse("a", message)
         assert story.settle(after=4) == {"a": "Admitted"}
         assert story.settle(after=1) == {"a": "GrantedNodeUnfit" if is_lost else "Admitted"}
+
+    @pytest.mark.parametrize("cause", ["were unschedulable", "had untolerated taint {repair: }"])
+    @pytest.mark.parametrize("is_lifted", [True, False])
+    def test_nothing_is_learned_from_a_refusal_that_blames_a_lifted_cordon_or_taint(self, cause, is_lifted):
+        story = Story("x", "y")
+        if not is_lifted:
+            story.set_node(replace(machine("y"), taints=(Taint("repair", "NoSchedule"),)), carved("y"))
+        story.create(pod("a", SMALL | NIC, annotations=NEEDS_JOB | {names.GRANTED_NODE: "x"}))
+        story.settle()
+        story.refuse("a", f"0/2 nodes are available: 1 Insufficient example.com/nic, 1 node(s) {cause}.")
+        assert story.settle(after=5) == {"a": "Admitted" if is_lifted else "GrantedNodeUnfit"}
+        assert bool(story.cluster.refusals) != is_lifted
 
 
 class TestReservations:

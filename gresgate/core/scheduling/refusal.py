@@ -34,5 +34,11 @@ def nodes_passed(message: str) -> int:
     return sum(int(count) for count in re.findall(rf"(\d{{1,9}}) {REFUSAL_PREFIX}", message))
 
 
+def nodes_tainted(message: str) -> int:
+    """Reads how many nodes kube-scheduler turned down for a cordon or a taint."""
+    pattern = r"(\d{1,9}) node\(s\) (?:were unschedulable|had untolerated taint)"
+    return sum(int(count) for count in re.findall(pattern, message.partition(" preemption: ")[0]))
+
+
 def saw_every_node(message: str) -> bool:
     return nodes_passed(message) < _SAMPLE

@@ -5,7 +5,7 @@ from gresgate.core.scheduling.inventory import Inventory
 from gresgate.core.scheduling.plan import Plan
 from gresgate.core.scheduling.policy import Policy
 from gresgate.core.scheduling.queue import Queue
-from gresgate.core.scheduling.refusal import REFUSAL_PREFIX, Refusal, nodes_passed, saw_every_node
+from gresgate.core.scheduling.refusal import REFUSAL_PREFIX, Refusal, nodes_passed, nodes_tainted, saw_every_node
 from gresgate.core.scheduling.search import Search
 
 _CATCH_UP_SECONDS = 5  # kube-scheduler's caches may lag ours, and it tries again within this
@@ -47,7 +47,13 @@ def _refuses_the_grant(pod: Pod, cluster: Inventory) -> bool:
     message = pod.unschedulable
     is_about_this_grant = REFUSAL_PREFIX not in message or f"job runs on {pod.granted_node}" in message
     may_be_preempting = any(other.kill_time for other in cluster.nodes[pod.granted_node].pods.values())
-    return is_about_this_grant and saw_every_node(message) and not may_be_preempting
+    return is_about_this_grant and saw_every_node(message) and not may_be_preempting and not _is_stale(pod, cluster)
+
+
+def _is_stale(pod: Pod, cluster: Inventory) -> bool:
+    """Says whether kube-scheduler blames a cordon or a taint that has been lifted since."""
+    blamed = nodes_tainted(pod.unschedulable)
+    return blamed > 0 and blamed > sum(bool(pod.rules.untolerated(info.node)) for info in cluster.nodes.values())
 
 
 def _seconds_remembered(pod: Pod, now: float) -> float:
