@@ -25,8 +25,8 @@ class Template(NamedTuple):
 class _AsKubectl(yaml.SafeLoader):
     """Reads dates and 4:00:00 as text, as kubectl does. YAML 1.1 would make 14400 of the latter."""
 
-    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
-        tag = str(super().resolve(kind, value, implicit))  # type: ignore[no-untyped-call]
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
         is_text = tag.endswith(":timestamp") or (tag.endswith((":int", ":float")) and ":" in value)
         return self.DEFAULT_SCALAR_TAG if is_text else tag
 
