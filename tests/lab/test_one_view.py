@@ -83,6 +83,22 @@ def test_who_has_each_gpu_agrees_with_squeue_and_the_hardware(lab, shared, slurm
     assert "mig-0" not in gresgate(lab, "status", "-n", "shared").stdout
 
 
+def test_a_pending_sbatch_job_shows_the_start_that_slurm_expects(lab, slurm, page):  # noqa: F811
+    running_sbatch(slurm, 4, time_limit={"set": True, "number": 60})
+    pending = slurm.sbatch_gpus(4)
+    start = wait_for(
+        lambda: [job["expectedStart"] for job in report(lab, "status")["pendingJobs"] if job["expectedStart"]],
+        "an estimate",
+        60,  # a job that was read before Slurm had one is read again after 30 s
+    )[0]
+    assert squeue(lab, "%S", "-j", pending) == [[time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(start))]]
+    said = time.strftime("Slurm expects it to start at %Y-%m-%d %H:%M UTC", time.gmtime(start))
+    assert said in " ".join(gresgate(lab, "status").stdout.split())
+    assert said in report(lab, "explain", pending)["message"]
+    page.goto(lab.page_address())
+    expect(page.locator("#waiting")).to_contain_text("Slurm expects it to start in")
+
+
 def test_explain_takes_a_slurm_job_or_a_node_and_shows_the_time_left(lab, shared, everybody):
     running, pending = everybody
     by_job = report(lab, "explain", "-n", "shared", shared.job_of("train"))
