@@ -117,21 +117,17 @@ class Cache(Generic[_R]):
     async def watching(self, listener: Callable[[_R, _R | None, _R | None], None]) -> AsyncIterator[None]:
         """Calls `listener(latest, old, new)` for each record that is there already, and for each change.
 
-        Other tasks run while it catches up. `old` is only ever a record that this listener has been told of.
+        Other tasks run while it catches up, and it hears of their changes afterwards, in order. So `old` is only ever a
+        record that this listener has been told of.
         """
-        undelivered = dict(self._records)
-
-        def on_change(latest: _R, old: _R | None, new: _R | None) -> None:
-            if undelivered.pop(latest.key, None) is None:
-                listener(latest, old, new)
-            elif new:
-                listener(latest, None, new)
-
-        async with self._listeners.adding(on_change):
-            async for key in in_turns(list(undelivered)):
-                if key in undelivered:
-                    listener(record := undelivered.pop(key), None, record)
-            undelivered.clear()  # which frees its table
+        missed: list[tuple[_R, _R | None, _R | None]] = []
+        async with self._listeners.adding(lambda *change: missed.append(change)):
+            async for record in in_turns(iter(self)):
+                listener(record, None, record)
+            async for change in in_turns(missed):  # which may grow meanwhile
+                listener(*change)
+        missed.clear()
+        async with self._listeners.adding(listener):
             yield
 
     def absorb(self, record: _R) -> _R:

@@ -135,7 +135,8 @@ class JobCache:
 
     def _jobs_of_live_pods(self) -> tuple[set[int], set[int]]:
         """Returns the ids of the jobs that have a bound pod or are loans, and of those whose pods all wait."""
-        live = [(pod.job_in_use, pod.node) for pod in self._snapshot.pods if pod.job_in_use and not pod.finished]
+        pods_of = self._snapshot.pods_of_job
+        live = [(job_id, pod.node) for job_id in pods_of for pod in pods_of[job_id] if not pod.finished]
         bound = {job_id for job_id, node in live if node} | self.loans.keys()
         return bound, {job_id for job_id, _ in live} - bound
 

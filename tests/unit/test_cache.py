@@ -194,3 +194,24 @@ def test_only_the_first_list_may_lag_so_that_the_cache_never_goes_back_in_time()
     lags = []
     run_in_virtual_time(follow())
     assert lags == [True, False]
+
+
+def test_a_listener_that_catches_up_hears_of_the_changes_made_meanwhile():
+    names = [f"thing-{number}" for number in range(100)]
+    first = [raw(name, 1) for name in names]
+    second = [raw(names[0], 2), raw(names[-2], 3), raw("new", 4)]
+    cache, told, calls = Cache.of_all(Script((1, first), (4, second)), "/things", Resource), {}, []
+
+    def listener(latest, old, new):
+        calls.append((told.pop(latest.key, None), old))
+        told.update({latest.key: new} if new else {})
+
+    async def catch_up():
+        await cache.fill()
+        changing = asyncio.create_task(cache.fill())
+        async with cache.watching(listener):
+            assert changing.done()
+
+    run_in_virtual_time(catch_up())
+    assert {key: thing.version for key, thing in told.items()} == {names[0]: 2, names[-2]: 3, "new": 4}
+    assert all(last_told == old for last_told, old in calls)

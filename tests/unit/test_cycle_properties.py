@@ -104,6 +104,15 @@ def test_what_is_admitted_passes_the_filter_in_turn_and_what_waits_fits_nowhere(
 
 
 @pytest.mark.parametrize("seed", SEEDS[:10])
+def test_a_namespace_holds_the_slots_that_are_allotted_or_assumed_for_it(seed):
+    for story, _ in history(seed):
+        story.settle()
+        places = [place for placement in story.cluster.assumed.values() for place in placement.places]
+        places += (allocation for _, record in story.nodes.values() for allocation in record.spec.allocations)
+        assert story.cluster.shares.of("team") == sum(place.size for place in places) / 8
+
+
+@pytest.mark.parametrize("seed", SEEDS[:10])
 def test_planning_changes_nothing(seed):
     for story, _ in history(seed):
         arguments = story.cluster, story.state.queue, POLICY, story.now, story.state.last

@@ -75,6 +75,10 @@ class Allocation(Place, frozen=True):
     job: int | None = None  # the Slurm job that holds the GPU: the pod's own for a whole GPU, a loan for a slice
     boot_id: str = ""  # set with `job`, for a reboot takes the fence away and may renumber the GPUs
 
+    def compacted(self) -> "Allocation":
+        pod, containers = replace(self.pod, namespace=interned(self.pod.namespace)), interned(self.containers)
+        return replace(self, gpu=intern(self.gpu), profile=intern(self.profile), pod=pod, containers=containers)
+
 
 class LoanState(StrEnum):
     GRANTED = "Granted"  # the agent is to put up the fence
@@ -226,10 +230,7 @@ class GpuNode(Resource, frozen=True):
         """Returns an equal record that shares its strings and models with others, for a cache holds thousands."""
         uids = {allocation.pod.uid: allocation.pod.uid for allocation in self.spec.allocations}
         gpus = tuple(replace(gpu, uuid=intern(gpu.uuid), model=intern(gpu.model)) for gpu in self.status.gpus)
-        allocations = tuple(
-            replace(a, gpu=intern(a.gpu), profile=intern(a.profile), containers=interned(a.containers))
-            for a in self.spec.allocations
-        )
+        allocations = tuple(allocation.compacted() for allocation in self.spec.allocations)
         slices = tuple(
             replace(s, gpu=intern(s.gpu), profile=intern(s.profile), pod_uid=uids.get(s.pod_uid, s.pod_uid))
             for s in self.status.slices

@@ -49,7 +49,12 @@ class Demand(Record, frozen=True, cache_hash=True):
     def spell_slices(self) -> str:
         if self.whole_gpus and not self.slices:
             return "a whole GPU" if len(self.whole_gpus) == 1 else f"{len(self.whole_gpus)} whole GPUs"
-        return " + ".join(name if n == 1 else f"{n} x {name}" for name, n in Counter(self.profiles).items())
+        return _spelled(self.profiles)
+
+
+@lru_cache(maxsize=256)
+def _spelled(profiles: tuple[str, ...]) -> str:
+    return " + ".join(name if n == 1 else f"{n} x {name}" for name, n in Counter(profiles).items())
 
 
 def demand_of(spec: PodSpec) -> Demand:

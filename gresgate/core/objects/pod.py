@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
+from sys import intern
 from typing import Self, TypeVar
 
 import msgspec
@@ -112,6 +113,7 @@ class Retries(Record, frozen=True, omit_defaults=False):
 
 
 _NO_RETRIES = Retries()
+_NO_NOTES: dict[str, str] = {}  # shared by most pods, and never changed
 
 
 class Pod(Record, frozen=True):
@@ -178,6 +180,7 @@ class Pod(Record, frozen=True):
         movable = meta.annotations.get(names.MOVABLE, "").strip().lower() == "true" and meta.controller is not None
         grace, claim = meta.deletion_grace_period_seconds, spec.claim
         ours = needs_job or needs_pool or claim
+        notes = job_notes(meta.labels | meta.annotations) | spec.gang_notes if ours else None
         return cls(
             ref=PodRef(interned(meta.namespace), meta.name, meta.uid),
             version=meta.version,
@@ -186,7 +189,7 @@ class Pod(Record, frozen=True):
             demand=demand,
             rules=rules,
             claim=claim,
-            node=spec.node_name,
+            node=intern(spec.node_name),
             awaits_sandbox=status.condition("PodReadyToStartContainers", "False") is not None,
             finished=status.phase in ("Succeeded", "Failed"),
             gates=gates,
@@ -198,7 +201,7 @@ class Pod(Record, frozen=True):
             disruption=(doomed.reason, doomed.message) if doomed else None,
             needs_job=needs_job,
             controller=interned(meta.controller) if ours or movable else None,
-            notes=job_notes(meta.labels | meta.annotations) | spec.gang_notes if ours else {},
+            notes=notes or _NO_NOTES,
             deadline_seconds=spec.active_deadline_seconds,
             job=int(job) if job.isdecimal() else None,
             ticket=_read(meta.annotations.get(names.TICKET), JobMembership),

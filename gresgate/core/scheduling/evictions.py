@@ -4,7 +4,7 @@ The GPUs are reserved before anybody is evicted, and stay so until the pod is bo
 pod would start, so an eviction that has lost its purpose is called off.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from itertools import islice
 
@@ -66,7 +66,8 @@ def forecast(pod: Pod, cluster: Inventory, now: float) -> Verdict | None:
     """Says who would be evicted for a pod that fits nowhere, if it were created now."""
     if not can_have_room_made(pod) or cluster.switches.is_paused(now):
         return None
-    allowance, names = Allowance(cluster.budgets.values(), ()), islice(nodes_to_try(pod, cluster), NODES_AT_ONCE)
+    allowance = Allowance(cluster.budgets.values(), ())
+    names = islice(nodes_to_try(pod, cluster, cluster.nodes.keys()), NODES_AT_ONCE)
     preempted = cheapest_victims(pod, names, cluster, allowance, Reservations(), now)
     moved = None if gang_key(pod) else Mover(cluster, Moves(), allowance, now).for_pod(pod, (), Reservations())
     victims = moved if moved and (preempted is None or preempted.pods) else preempted
@@ -113,11 +114,7 @@ class _Step:
 
     def serve(self, blocked: Sequence[Wait], may_go_on: Callable[[], bool]) -> None:
         """Takes the blocked pods in turn. Pods that are ending are the cheapest way to room, then moves."""
-        sets = [
-            (wait.like, wait.pods)
-            for wait in blocked
-            if wait.like and _lacks_only_room(wait) and can_have_room_made(wait.pods[0])
-        ]
+        sets = [(wait.like, wait.pods) for wait in blocked if wait.like and self._might_get_room(wait)]
         turns = Turns(sets, weighted_share(self._cluster, self._policy.weights), self._queue.last_served)
         for like, pod in turns:
             if len(self._by_pod) >= _MOST_AT_ONCE or not may_go_on():
@@ -158,6 +155,11 @@ class _Step:
         left_alone = set(self._spared), set(self._avoided), set(self._moves.moved_at)
         return budgets, [pool.spec for pool in self._cluster.gpu_pools.values()], left_alone, period
 
+    def _might_get_room(self, wait: Wait) -> bool:
+        first = wait.pods[0]
+        may_evict = first.may_preempt or bool(self._cluster.occupants.nodes_with_movable)
+        return may_evict and _lacks_only_room(wait) and can_have_room_made(first)
+
     def _may_go_ahead(self, eviction: Eviction, running: Sequence[Pod]) -> bool:
         """Leaves budgets to the API server, for a budget may show an eviction before the pod does."""
         if eviction.node not in self._cluster.nodes or any(victim.key in self._spared for victim in running):
@@ -197,30 +199,30 @@ class _Step:
         return False
 
     def _untried(self, like: LikePods, pod: Pod) -> list[str]:
-        names, last = self._nodes_for(pod), self._last.attempts.get(like)
-        if names and last and last.inputs == (context_of(pod, self._cluster), self._inputs):
-            worth_a_look = {*last.untried, *self._changed}
-            return [name for name in names if name in worth_a_look]
-        return names
+        last = self._last.attempts.get(like)
+        if last and last.inputs == (context_of(pod, self._cluster), self._inputs):
+            return self._nodes_for(pod, among={*last.untried, *self._changed})
+        return self._nodes_for(pod, among=self._cluster.nodes.keys())
 
-    def _nodes_for(self, pod: Pod) -> list[str]:
+    def _nodes_for(self, pod: Pod, among: Set[str]) -> list[str]:
         """Puts first the nodes where room is on its way: for the pod under an earlier leader, or for other pods."""
         cluster = self._cluster
-        if not pod.may_preempt:
+        if not (pod.may_preempt and among):
             return []
         stored = {name: cluster.nodes[name].record.spec.reservation for name in sorted(cluster.reserved)}
         own = (name for name, reservation in stored.items() if reservation and reservation.pod == pod.ref)
         begun = [*own, *(each.node for each in self._by_pod.values() if each.reservation.priority <= pod.priority)]
         pools = preempting_pools(cluster)
-        begun = [name for name in begun if cluster.nodes[name].record.spec.pool in pools]
-        return [name for name in dict.fromkeys([*begun, *nodes_to_try(pod, cluster)]) if name not in self._avoided]
+        begun = [name for name in begun if name in among and cluster.nodes[name].record.spec.pool in pools]
+        others = nodes_to_try(pod, cluster, among)
+        return [name for name in dict.fromkeys([*begun, *others]) if name not in self._avoided]
 
     def _preempt(self, pod: Pod, names: Sequence[str]) -> Victims | None:
         return cheapest_victims(pod, names, self._cluster, self._allowance, self._plan.reserve, self._now)
 
     def _for_its_gang(self, first: Pod, victims: Victims) -> list[tuple[Pod, Victims]]:
         """Finds victims for every waiting member of the pod's gang, or for none."""
-        cluster, gang = self._cluster, gang_key(first)
+        cluster, gang, everywhere = self._cluster, gang_key(first), self._cluster.nodes.keys()
         members = [pod for pod in self._queue if gang_key(pod) == gang and pod is not first]
         members = [pod for pod in members if pod.key not in cluster.assumed and pod.key not in self._by_pod]
         chosen = [(first, victims)]
@@ -228,7 +230,7 @@ class _Step:
             for member in members if len(members) < _MOST_AT_ONCE else ():
                 self._allowance.spend(chosen[-1][1].pods)
                 take_room(*chosen[-1], cluster, self._now)
-                names = list(dict.fromkeys([*(each.node for _, each in chosen), *self._nodes_for(member)]))
+                names = list(dict.fromkeys([*(each.node for _, each in chosen), *self._nodes_for(member, everywhere)]))
                 found = self._preempt(member, names[:NODES_AT_ONCE]) if can_have_room_made(member) else None
                 if found is None:
                     self._allowance.refund(chosen[-1][1].pods)

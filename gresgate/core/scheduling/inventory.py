@@ -49,7 +49,7 @@ class Inventory:
         self.layouts = LayoutIndex()
         self.topology = Topology()
         self.occupants = Occupants()
-        self.shares = Shares(self.nodes, self.topology.placed)
+        self.shares = Shares(self.topology.placed)
         self.allotted_on: dict[str, str] = {}  # by pod
         self.reserved: set[str] = set()
         self.in_slurm: set[str] = set()  # of the nodes that have a GpuNode
@@ -82,6 +82,7 @@ class Inventory:
             self._unindex(old)
         if node:
             self._index(NodeInfo(node, record, self._pods_on[name]))
+        self.shares.update(name, self.nodes.get(name))
         if old is None or old.node is not node:
             self.topology.update_node(name, node)
         for pod_uid in set(self.nodes[name].owners).difference(old.owners if old else ()) if node else ():
@@ -202,17 +203,16 @@ class Inventory:
     def _refresh(self, name: str) -> None:
         self._changed_at.pop(name, None)
         self.version += 1
-        self.shares.changed.add(name)
         if node := self.nodes.get(name):
-            before = node.gpus
+            before, assumed = node.gpus, node.assumed
             node.refresh(self._places_assumed_on.get(name, {}))
+            if node.assumed is not assumed:
+                self.shares.update(name, node)
             if node.gpus is not before:
                 self.layouts.update(name, set(before.values()), set(node.gpus.values()))
             self._changed_at[name] = self.version
-        else:
-            self.shares.forget(name)
-            if not self._pods_on.get(name):
-                self._pods_on.pop(name, None)
+        elif not self._pods_on.get(name):
+            self._pods_on.pop(name, None)
         if not self._places_assumed_on.get(name):
             self._places_assumed_on.pop(name, None)
 

@@ -1,7 +1,7 @@
 """Indexes the bound pods that hold slices or whole GPUs, for the steps that look for pods to evict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 
 from gresgate.core import names
 from gresgate.core.objects.pod import Pod
@@ -46,14 +46,11 @@ class Occupants:
             if not self.gangs[gang]:
                 del self.gangs[gang]
 
-    def has_lower_than(self, priority: int) -> bool:
-        return any(other < priority for other in self._nodes_by_priority)
-
-    def nodes_with_lower_than(self, priority: int) -> Iterator[str]:
+    def nodes_with_lower_than(self, priority: int, among: Set[str]) -> Iterator[str]:
         """Yields the nodes with the lowest priorities first, and of those the ones with the fewest such pods."""
         for lower in sorted(other for other in self._nodes_by_priority if other < priority):
             counts = self._nodes_by_priority[lower]
-            yield from sorted(sorted(counts), key=counts.__getitem__)
+            yield from sorted(sorted(counts.keys() & among), key=counts.__getitem__)
 
 
 def _count_down(counts: Counter[str], name: str) -> None:

@@ -4,7 +4,7 @@ The cheapest set has the lowest top priority, then the fewest pods, then the lea
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 
 from gresgate.core.objects.pod import Pod
 from gresgate.core.scheduling.inventory import Inventory
@@ -25,10 +25,10 @@ def can_have_room_made(pod: Pod) -> bool:
     return pod.needs_slices and not (pod.needs_job or pod.constraints.others)
 
 
-def nodes_to_try(pod: Pod, cluster: Inventory) -> Iterator[str]:
-    """Yields each node on which the pod may preempt, the most promising first."""
+def nodes_to_try(pod: Pod, cluster: Inventory, among: Set[str]) -> Iterator[str]:
+    """Yields each of these nodes on which the pod may preempt, the most promising first."""
     pools = preempting_pools(cluster) if pod.may_preempt else ()
-    names = dict.fromkeys(cluster.occupants.nodes_with_lower_than(pod.priority)) if pools else ()
+    names = dict.fromkeys(cluster.occupants.nodes_with_lower_than(pod.priority, among)) if pools else ()
     return (name for name in names if name in cluster.nodes and cluster.nodes[name].record.spec.pool in pools)
 
 

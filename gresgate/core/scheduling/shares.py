@@ -1,36 +1,39 @@
 """How much each namespace holds outside Slurm, in GPUs. A slice counts as its share of the GPU's memory slots."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from gresgate.core.objects.records import interned
 from gresgate.core.scheduling.node_info import NodeInfo
 from gresgate.core.scheduling.topology import Placed
 
+_DIGITS = 6
+_Holding = tuple[str, str, float]  # a namespace, a pool, and what the one holds of a node of the other
+
 
 class Shares:
-    """Adds up a node only when somebody asks, so a cluster with no caps and one busy namespace pays nothing."""
+    """Keeps the totals current as nodes change, for adding up a large cluster would stall a cycle."""
 
-    def __init__(self, nodes: Mapping[str, NodeInfo], placed: Mapping[str, Placed]) -> None:
-        self._nodes = nodes
+    def __init__(self, placed: Mapping[str, Placed]) -> None:
         self._placed = placed
-        self.changed: set[str] = set()  # the nodes that are to be added up again
-        self._on_node: dict[str, list[tuple[tuple[str, str], float]]] = {}
-        self._totals: defaultdict[tuple[str, str], float] = defaultdict(float)  # by namespace and pool, or by ""
+        self._on_node: dict[str, tuple[_Holding, ...]] = {}
+        self._totals: dict[tuple[str, str], float] = {}  # by namespace and pool, or by "" for all pools
 
     def of(self, namespace: str, pool: str = "") -> float:
         """Returns what the namespace holds in one pool, or in all."""
-        while self.changed:
-            self._add_up(self.changed.pop())
-        return round(self._totals.get((namespace, pool), 0), 6)
+        return round(self._totals.get((namespace, pool), 0), _DIGITS)
 
-    def forget(self, name: str) -> None:
-        self.changed.discard(name)
-        for key, share in self._on_node.pop(name, ()):
-            self._totals[key] -= share
+    def update(self, name: str, node: NodeInfo | None) -> None:
+        """Takes in a change of what is allotted or assumed on a node, or its deletion."""
+        before, after = self._on_node.pop(name, ()), tuple(self._holdings(node)) if node else ()
+        if after:
+            self._on_node[name] = after
+        for holding in set(before).difference(after):
+            self._add(holding, -1)
+        for holding in set(after).difference(before):
+            self._add(holding, 1)
 
-    def _add_up(self, name: str) -> None:
-        self.forget(name)
-        node = self._nodes[name]
+    def _holdings(self, node: NodeInfo) -> Iterator[_Holding]:
         if node.record.spec.in_slurm:
             return
         held: defaultdict[str, float] = defaultdict(float)
@@ -38,7 +41,11 @@ class Shares:
             held[allocation.pod.namespace] += node.share_of(allocation)
         for pod_uid, places in node.assumed.items():
             held[self._placed[pod_uid].pod.ref.namespace] += sum(map(node.share_of, places))
-        pools = {"", node.record.spec.pool}
-        self._on_node[name] = [((namespace, pool), share) for namespace, share in held.items() for pool in pools]
-        for key, share in self._on_node[name]:
-            self._totals[key] += share
+        for namespace, share in held.items():
+            yield interned((namespace, node.record.spec.pool, share))
+
+    def _add(self, holding: _Holding, sign: int) -> None:
+        namespace, pool, share = holding
+        for key in {(namespace, ""), (namespace, pool)}:
+            if round(total := self._totals.pop(key, 0) + sign * share, _DIGITS):
+                self._totals[key] = total

@@ -44,12 +44,13 @@ class SliceUsers:
         ):
             await self._work.run()
 
-    def _on_pod(self, pod: Pod, *_: object) -> None:
-        if pod.claim and pod.node:
+    def _on_pod(self, pod: Pod, old: Pod | None, _new: Pod | None) -> None:
+        if pod.claim and pod.node and (old or not pod.finished):
             self._work.add(pod.key)
 
     def _on_node(self, latest: Node | GpuNode, *_: object) -> None:
-        self._work.add_all(pod.key for pod in self._cluster.snapshot.pods_on[latest.key] if pod.claim)
+        pods = self._cluster.snapshot.pods_on[latest.key]
+        self._work.add_all(pod.key for pod in pods if pod.claim and not pod.finished)
 
     async def _reconcile(self, pod_uid: str) -> float | None:
         pod = self._cluster.snapshot.pods.get(pod_uid)
