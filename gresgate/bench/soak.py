@@ -67,8 +67,10 @@ class _Soak:
         steps = {self._keep_busy: 0.1, self._audit: 0.5, self._sample: 2, self._kill: pause}
         with ThreadPoolExecutor(len(steps)) as pool:
             threads = [pool.submit(self._repeat, step, pause) for step, pause in steps.items()]
-            self._over.wait(self._seconds)
-            self._over.set()
+            try:
+                self._over.wait(self._seconds)
+            finally:  # or an interrupt would wait for the threads for ever
+                self._over.set()
         for thread in threads:
             thread.result()
         self._say("Waiting for all to be given back")
