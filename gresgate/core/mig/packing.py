@@ -43,7 +43,7 @@ def hardest_first(profiles: Sequence[str]) -> list[int]:
     return sorted(range(len(profiles)), key=lambda i: parse_profile(profiles[i]), reverse=True)
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=1024)  # sixteen times as many save a tenth of the searches, and look like a leak for an hour
 def _search(layouts: tuple[Layout, ...], profiles: tuple[str, ...]) -> tuple[_Step, ...] | None:
     order = hardest_first(profiles)
     dead_ends: set[tuple[int, ...]] = set()
