@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
+from gresgate.bench.burst import cpu_seconds
 from gresgate.bench.fabric import for_each
 from gresgate.bench.figures import Report, machine, with_p95
 from gresgate.cluster.job_cache import UNSEEN_READS
@@ -23,7 +24,7 @@ _BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, whic
 _URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
 
 
-def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 1000) -> Report:
+def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 1000, rest_seconds: float = 60) -> Report:
     say("Starting a lab with real Slurm")
     with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS)) as lab:
         slurm, user = Operator(lab.plan), User(lab.api, "hpc")
@@ -35,7 +36,7 @@ def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 
                 user.create(f"queued-{number}", {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": "hpc-1"})
         wait_for(lambda: _calls(lab, "submit") >= jobs // _OURS_ONE_IN, "every pod's job", 600)
         wait_for(lambda: _calls_a_poll(lab)["job"] < UNSEEN_READS / 2, "every job to have been read once", 600)
-        calls = _calls_a_poll(lab)
+        calls, load = _calls_a_poll(lab), _load_at_rest(lab, rest_seconds)
         binds, deletions = [], []
         for number in range(samples):
             binds.append(_until_bound(slurm, user, name := f"pod-{number}"))
@@ -48,6 +49,7 @@ def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 
             "running_to_bound_seconds": with_p95(binds),
             "ended_to_deleted_seconds": with_p95(deletions),
             "calls_per_poll": calls,
+            "at_rest": load,
             "machine": machine(lab) | {"slurm": lab.real_slurm.command("sinfo", "-V").split()[-1]},
         }
 
@@ -85,6 +87,15 @@ def _calls_a_poll(lab: Lab) -> dict[str, float]:
     wait_for(lambda: _calls(lab, "states") >= before[0] + _POLLS, "polls", 120)
     polls, reads, node_lists, total = (_calls(lab, kind) - count for kind, count in zip(kinds, before, strict=True))
     return {"job": round(reads / polls, 1), "nodes": round(node_lists / polls, 2), "all": round(total / polls, 1)}
+
+
+def _load_at_rest(lab: Lab, seconds: float) -> Report:
+    """Measures what polling costs. slurmctld's own scheduling passes count too."""
+    calls = _calls(lab)
+    before = {name: cpu_seconds(lab, name) for name in ("slurmctld", "slurmrestd")}
+    time.sleep(seconds)
+    shares = {name: round(100 * (cpu_seconds(lab, name) - cpu) / seconds, 1) for name, cpu in before.items()}
+    return {"calls_per_second": round((_calls(lab) - calls) / seconds, 1), "percent_of_a_core": shares}
 
 
 def _until_bound(slurm: Operator, user: User, name: str) -> float:

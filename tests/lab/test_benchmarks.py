@@ -55,7 +55,8 @@ def test_loans():
 
 def test_slurm():
     require("real Slurm", why_no_real_slurm())
-    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5")
+    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5", "--seconds=2")
+    assert report["at_rest"]["calls_per_second"] > 0
     assert report["calls_per_poll"]["all"] < 10
     assert report["running_to_bound_seconds"]["p95"] > 0
 
