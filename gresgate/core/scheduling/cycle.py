@@ -129,7 +129,12 @@ class _Cycle:
             make_room(self.plan, blocked, self._cluster, self._queue, self._policy, self._now, self._may_go_on)
         if not (promised := self.plan.evictions.by_pod):
             return blocked
-        rest = (wait._replace(pods=[pod for pod in wait.pods if pod.key not in promised]) for wait in blocked)
+        helped = set(map(self._queue.like, promised))
+
+        def unhelped(wait: Wait) -> Wait:
+            return wait._replace(pods=[pod for pod in wait.pods if pod.key not in promised])
+
+        rest = (unhelped(wait) if wait.like in helped else wait for wait in blocked)
         return [wait for wait in rest if wait.pods]
 
     def reserve_for(self, blocked: list[Wait]) -> None:
