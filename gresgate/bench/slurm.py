@@ -24,9 +24,18 @@ _BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, whic
 _URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
 
 
-def measure(jobs: int, samples: int, say: Callable[[str], object], sweep: int = 1000, rest_seconds: float = 60) -> Report:
+def measure(
+    jobs: int,
+    samples: int,
+    say: Callable[[str], object],
+    sweep: int = 1000,
+    rest_seconds: float = 60,
+    poll_seconds: float | None = None,
+) -> Report:
     say("Starting a lab with real Slurm")
-    with startup.temporary(Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS)) as lab:
+    values = {"slurm": {"pollSeconds": poll_seconds}} if poll_seconds else {}
+    shape = Shape(mig_nodes=0, slurm_nodes=2, slurm="real", backfill_seconds=_BACKFILL_SECONDS, values=values)
+    with startup.temporary(shape) as lab:
         slurm, user = Operator(lab.plan), User(lab.api, "hpc")
         say(f"Queueing {jobs} jobs, a tenth of them for pods")
         for number in range(jobs):

@@ -1,8 +1,12 @@
 """Each benchmark at a tiny size, so that it keeps working. Counts are checked here; times are not."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -55,7 +59,7 @@ def test_loans():
 
 def test_slurm():
     require("real Slurm", why_no_real_slurm())
-    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5", "--seconds=2")
+    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5", "--seconds=2", "--poll-seconds=0.2")
     assert report["at_rest"]["calls_per_second"] > 0
     assert report["calls_per_poll"]["all"] < 10
     assert report["running_to_bound_seconds"]["p95"] > 0
@@ -68,3 +72,17 @@ def test_soak():
     assert (report["doubled"], report["leaked"]) == ([], [])
     assert report["kills"].keys() == {"gresgate", "agent", "apiserver", "slurmctld"}
     assert report["pods"]["succeeded"] > 50 and report["audits"] > 5
+
+
+def test_an_interrupt_ends_the_soak():
+    require("real Slurm", why_no_real_slurm())
+    command = [sys.executable, "-m", "gresgate", "bench", "soak", "--seconds=120"]
+    with tempfile.TemporaryDirectory() as kept:  # an interrupted lab keeps its logs
+        Path(kept).chmod(0o755)  # for Slurm's users
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": kept}) as soaking:
+            assert any("killing" in line for line in soaking.stderr)
+            soaking.send_signal(signal.SIGINT)
+            try:
+                assert soaking.wait(90) == 130
+            finally:
+                soaking.terminate()

@@ -148,3 +148,13 @@ def test_preferred_affinity_costs_the_gate_nothing(large):
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
     large.create(*(pod(f"picky-{n}", SMALL, affinity=affinity) for n in range(50)))
     assert sum(effort_of_each_cycle(large)) < len(large.nodes) and large.reasons()["picky-49"] == "Admitted"
+
+
+def test_a_pod_that_waits_for_room_does_not_check_the_full_nodes_that_change():
+    story = Story(*(f"node-{number:02}" for number in range(60)))
+    story.start(*(pod(f"running-{number}", WHOLE) for number in range(60)))
+    story.create(pod("waiting", WHOLE))
+    story.settle()
+    for node, record in list(story.nodes.values())[1:]:
+        story.set_node(replace(node, version=2), record)
+    assert effort_of_each_cycle(story) == [0] and story.reasons()["waiting"] == "NoSliceFree"
