@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -113,6 +113,17 @@ async def until(condition: Callable[[], Awaitable[bool]], what: str, seconds: fl
         await asyncio.sleep(pause)
 
 
+async def until_idle(lab: Lab, name: str = "gresgate-0") -> None:
+    """Waits for a second in which the process uses less than a tenth of a core."""
+
+    async def is_idle() -> bool:
+        before = cpu_seconds(lab, name)
+        await asyncio.sleep(1)
+        return cpu_seconds(lab, name) - before < 0.1
+
+    await until(is_idle, f"{name} to come to rest")
+
+
 def api_writes(lab: Lab) -> Counter[str]:
     """Returns the API server's counts of writes, by resource.
 
@@ -133,8 +144,8 @@ def api_writes(lab: Lab) -> Counter[str]:
 class Costs:
     """Counts the API writes and each component's CPU from now on."""
 
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
+    def __init__(self, lab: Lab, parts: Mapping[str, Sequence[str]] = PARTS) -> None:
+        self._lab, self._parts = lab, parts
         self._writes, self._cpu = api_writes(lab), self._cpu_by_part()
 
     def of_each(self, pods: int) -> dict[str, float]:
@@ -144,8 +155,10 @@ class Costs:
         return cpu | {"writes": sum(writes[kind] for kind in _ON_A_PODS_WAY) / pods}
 
     def _cpu_by_part(self) -> dict[str, float]:
-        running = self._lab.processes.find
-        return {part: sum(cpu_seconds(self._lab, p) for p in group if running(p)) for part, group in PARTS.items()}
+        return {
+            part: sum(cpu_seconds(self._lab, name) for name in group if self._lab.processes.find(name))
+            for part, group in self._parts.items()
+        }
 
 
 def cpu_seconds(lab: Lab, name: str = "gresgate-0") -> float:

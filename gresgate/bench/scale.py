@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from gresgate.bench import fabric
-from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers, until
+from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers, until, until_idle
 from gresgate.bench.figures import Report, compared, machine, spread
 from gresgate.bench.load import URGENT, Mixed, Uniform
 from gresgate.bench.schedule import mix
@@ -58,7 +58,7 @@ class _Site:
 
     async def burst(self, pods: int) -> None:
         wait_for(lambda: startup.admits_slices(self.lab), "the API server to call the webhook")
-        await self.until_idle()
+        await until_idle(self.lab)
         before = cpu_seconds(self.lab)
         bound = (await burst(self._kube, "", mix(pods, self._load.pod), _LONGEST)).bound
         self.cpu_a_pod.append(1000 * (cpu_seconds(self.lab) - before) / max(bound, 1))
@@ -106,16 +106,8 @@ class _Site:
         await until(all_have_a_reason, "every waiting pod to be told why", pause=2)
         await until(has_reserved, "the first waiting pod to reserve a GPU", pause=2)
 
-    async def until_idle(self) -> None:
-        async def is_idle() -> bool:
-            before = cpu_seconds(self.lab)
-            await asyncio.sleep(1)
-            return cpu_seconds(self.lab) - before < 0.1
-
-        await until(is_idle, "gresgate to come to rest")
-
     async def at_rest(self, seconds: float) -> Report:
-        await self.until_idle()
+        await until_idle(self.lab)
         calls, writes = self._scheduler_calls(), api_writes(self.lab)
         cpu = cpu_seconds(self.lab)
         await asyncio.sleep(seconds)
@@ -130,7 +122,7 @@ class _Site:
 
         Each freed GPU is the only place in the cluster for the next pod in the queue.
         """
-        await self.until_idle()
+        await until_idle(self.lab)
         writes, cpu, times = api_writes(self.lab), cpu_seconds(self.lab), []
         for _ in range(count):
             began = time.monotonic()
@@ -165,7 +157,7 @@ class _Site:
 
     async def seconds_to_preempt(self) -> float:
         """Times an urgent pod from its creation until it is told that a pod is evicted for it."""
-        await self.until_idle()
+        await until_idle(self.lab)
         pod = fabric.as_admitted(fabric.slice_pod(f"urgent-{next(self._turns)}", fabric.WHOLE))
         pod["spec"]["priorityClassName"] = URGENT
         began, user = time.monotonic(), User(self.lab.api, "mig")
@@ -250,7 +242,7 @@ async def _measure(labs: dict[Lab, Uniform], rounds: int, rest_seconds: float, s
             say(f"Round {number + 1}: a start from nothing")
             starts.append(large.start())
             first_binds.append(await large.seconds_to_first_bind())
-            await large.until_idle()
+            await until_idle(large.lab)
             stalls.append(1000 * large.lab.metric("gresgate_longest_stall_seconds"))
             sizes.append(_peak_mebibytes(large.lab))
             screens.append(await large.first_screen_seconds())

@@ -3,11 +3,12 @@
 import asyncio
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
-from gresgate.bench.burst import cpu_seconds
+from gresgate.bench.burst import PARTS, Costs, cpu_seconds, until, until_idle
 from gresgate.bench.fabric import for_each
-from gresgate.bench.figures import Report, machine, with_p95
+from gresgate.bench.figures import Report, compared, machine, spread, with_p95
 from gresgate.cluster.job_cache import UNSEEN_READS
 from gresgate.core.reasons import Reason
 from gresgate.kube.client import Kube
@@ -22,6 +23,7 @@ from gresgate.lab.user import User, container
 _OURS_ONE_IN, _POLLS, _LOOK_SECONDS = 10, 10, 0.02
 _BACKFILL_SECONDS = 30  # Slurm's default. It answers nobody during a pass, which takes 0.3 s over this queue.
 _URGENT = {"slurm.gresgate.io/partition": "high"}  # or it would stand behind the whole queue
+_PARTS = PARTS | {daemon: (daemon,) for daemon in ("slurmctld", "slurmrestd")}
 
 
 def measure(
@@ -31,6 +33,7 @@ def measure(
     sweep: int = 1000,
     rest_seconds: float = 60,
     poll_seconds: float | None = None,
+    rounds: int = 3,
 ) -> Report:
     say("Starting a lab with real Slurm")
     values = {"slurm": {"pollSeconds": poll_seconds}} if poll_seconds else {}
@@ -51,10 +54,10 @@ def measure(
             binds.append(_until_bound(slurm, user, name := f"pod-{number}"))
             deletions.append(_until_deleted(slurm, user, name))
             say(f"Pod {number + 1}: bound after {binds[-1]:.2f} s, deleted after {deletions[-1]:.2f} s")
-        say(f"Submitting a sweep of {sweep} pods, and then as many jobs with sbatch")
+        say(f"Submitting sweeps of {sweep} pods, each followed by as many jobs with sbatch")
         return {
             "jobs": jobs,
-            "sweep": _sweep(lab, sweep),
+            "sweep": _sweeps(lab, sweep, rounds),
             "running_to_bound_seconds": with_p95(binds),
             "ended_to_deleted_seconds": with_p95(deletions),
             "calls_per_poll": calls,
@@ -63,26 +66,50 @@ def measure(
         }
 
 
-def _sweep(lab: Lab, count: int) -> Report:
-    """Times pods from the first create until Slurm has all their jobs, and then calls of sbatch in a row."""
+def _sweeps(lab: Lab, count: int, rounds: int) -> Report:
+    """Times a sweep of pods and as many calls of sbatch, in turns. The jobs of both stay in the queue."""
+    samples: defaultdict[str, list[float]] = defaultdict(list)
+    for number in range(rounds):
+        for name, value in asyncio.run(_sweep(lab, f"sweep-{number}", count)).items():
+            samples[name].append(value)
+        samples["sbatch"].append(_sbatch_seconds(lab, count))
+    return {
+        "count": count,
+        "seconds": {name: spread(samples[name])["median"] for name in ("creates", "pods", "sbatch")},
+        **compared("ratio_to_sbatch", samples["pods"], samples["sbatch"]),
+        "api_writes_per_pod": spread(samples["writes"]),
+        "cpu_ms_per_pod": {part: spread(samples[part]) for part in _PARTS},
+    }
 
-    async def create_all() -> None:
-        async with Kube(lab.plan.kubeconfig) as kube:
-            pods = (
-                {"metadata": {"name": f"sweep-{n}"}, "spec": {"containers": [container({"gpu": 1})]}}
-                for n in range(count)
-            )
-            await for_each(pods, lambda pod: kube.send("POST", pods_path("hpc"), pod))
 
-    submitted, began = _calls(lab, "submit"), time.monotonic()
-    asyncio.run(create_all())
-    wait_for(lambda: _calls(lab, "submit") >= submitted + count, "every pod's job", 600)
-    of_pods, began = time.monotonic() - began, time.monotonic()
+async def _sweep(lab: Lab, name: str, count: int) -> dict[str, float]:
+    """Times pods from the first create until the last (`creates`), and until Slurm has all their jobs (`pods`).
+
+    The costs are counted until the writes have ended, which also leaves the machine to the next contender.
+    """
+    costs, submitted = Costs(lab, _PARTS), _calls(lab, "submit")
+    pods = (
+        {"metadata": {"name": f"{name}-{n}"}, "spec": {"containers": [container({"gpu": 1})]}} for n in range(count)
+    )
+
+    async def all_have_a_job() -> bool:
+        return _calls(lab, "submit") >= submitted + count
+
+    async with Kube(lab.plan.kubeconfig) as kube:
+        began = time.monotonic()
+        await for_each(pods, lambda pod: kube.send("POST", pods_path("hpc"), pod))
+        creates = time.monotonic() - began
+    await until(all_have_a_job, "every pod's job")
+    seconds = {"creates": creates, "pods": time.monotonic() - began}
+    await until_idle(lab, "apiserver")
+    return seconds | costs.of_each(count)
+
+
+def _sbatch_seconds(lab: Lab, count: int) -> float:
+    began = time.monotonic()
     for _ in range(count):
         lab.real_slurm.command("sbatch", "--gres=gpu:1", "--output=/dev/null", "--chdir=/", "--wrap=sleep 1000")
-    of_sbatch = time.monotonic() - began
-    seconds = {"pods": round(of_pods, 2), "sbatch": round(of_sbatch, 2)}
-    return {"count": count, "seconds": seconds, "ratio_to_sbatch": round(of_pods / of_sbatch, 2)}
+    return time.monotonic() - began
 
 
 def _calls(lab: Lab, call: str = "") -> float:

@@ -95,13 +95,14 @@ def slurm(
     sweep: Annotated[int, typer.Option(min=1, max=5000, help="Pods to submit at once, beside sbatch.")] = 1000,
     seconds: Annotated[float, typer.Option(min=1, help="For which the load at rest is measured.")] = 60,
     poll_seconds: Annotated[float | None, typer.Option(min=0.05, help="Sets slurm.pollSeconds.")] = None,
+    rounds: Rounds = 3,
     output: Output = Format.TEXT,
 ) -> None:
     """Measure how fast pods follow their jobs on real Slurm, and how often Slurm is asked. It needs root."""
     with in_lab():
         from gresgate.bench import figures, slurm
 
-        report = slurm.measure(jobs, samples, _say, sweep, seconds, poll_seconds)
+        report = slurm.measure(jobs, samples, _say, sweep, seconds, poll_seconds, rounds)
     emit(output, report, figures.table(report))
 
 

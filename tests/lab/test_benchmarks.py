@@ -59,7 +59,11 @@ def test_loans():
 
 def test_slurm():
     require("real Slurm", why_no_real_slurm())
-    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5", "--seconds=2", "--poll-seconds=0.2")
+    report = bench("slurm", "--jobs=30", "--samples=1", "--sweep=5", "--seconds=2", "--poll-seconds=0.2", "--rounds=2")
+    sweep = report["sweep"]
+    assert 0 < sweep["seconds"]["creates"] <= sweep["seconds"]["pods"]
+    assert sweep["ratio_to_sbatch_by_round"]["min"] < sweep["ratio_to_sbatch_by_round"]["max"]
+    assert sweep["api_writes_per_pod"]["min"] >= 2  # the create and the job's label
     assert report["at_rest"]["calls_per_second"] > 0
     assert report["calls_per_poll"]["all"] < 10
     assert report["running_to_bound_seconds"]["p95"] > 0
