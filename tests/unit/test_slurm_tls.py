@@ -1,7 +1,9 @@
 """slurmrestd behind a proxy: TLS with a private CA, and a path prefix."""
 
 import ssl
+import sys
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -42,3 +44,14 @@ async def test_the_token_is_not_sent_to_a_server_that_is_not_trusted(settings):
     async with RestSlurm(SlurmSettings(**settings)) as slurm:
         with pytest.raises(SlurmError, match="CERTIFICATE_VERIFY_FAILED"):
             await slurm.states()
+
+
+async def test_only_the_first_call_searches_for_a_module(settings, tmp_path, monkeypatch):
+    """Python does not remember an import that failed, and httpx tries an optional one several times a call."""
+    sought = []
+    async with RestSlurm(SlurmSettings(**settings, ca_file=tmp_path / "ca")) as slurm:
+        await slurm.states()
+        spy = SimpleNamespace(find_spec=lambda name, *_: sought.append(name))
+        monkeypatch.setattr(sys, "meta_path", [spy, *sys.meta_path])
+        await slurm.states()
+    assert sought == []
