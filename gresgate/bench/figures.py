@@ -26,7 +26,8 @@ def with_p95(samples: Sequence[float]) -> dict[str, float]:
 
 def ratio(these: Sequence[float], those: Sequence[float]) -> float | None:
     """Divides the medians, or returns None if there is nothing to divide by."""
-    return round(statistics.median(these) / divisor, 2) if (divisor := statistics.median(those)) else None
+    divisor = statistics.median(those) if those else 0
+    return round(statistics.median(these) / divisor, 2) if divisor else None
 
 
 def compared(name: str, these: Sequence[float], those: Sequence[float]) -> Report:

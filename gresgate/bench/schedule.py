@@ -33,8 +33,10 @@ def measure(nodes: int, pods: int, rounds: int, longest: float, say: Callable[[s
         race = _Race(lab, nodes, pods, longest, say)
         report = asyncio.run(race.run(rounds))
     say("Starting pods, with agents at work")
+    # A larger cluster binds more slowly, so its rate would flatter the agents' cluster.
+    without_agents = race.rates("gresgate") if nodes <= _PLAYED_NODES else []
     with startup.temporary(Shape(min(nodes, _PLAYED_NODES), 0, gpus=fabric.GPUS, slurm="none")) as lab:
-        return {"create_to_running": asyncio.run(_to_running(lab, pods, race.rates("gresgate"), longest))} | report
+        return {"create_to_running": asyncio.run(_to_running(lab, pods, rounds, without_agents, longest))} | report
 
 
 def mix(count: int, pod: Callable[[str, str], Json] = fabric.slice_pod) -> list[Json]:
@@ -136,8 +138,8 @@ def _plain_pod(name: str, _profile: str) -> Json:
     return {"metadata": {"name": name}, "spec": {"containers": [container({})]}}
 
 
-async def _to_running(lab: Lab, pods: int, without_agents: list[float], longest: float) -> Report:
-    """Measures the time until pods run, in as many rounds as there were without agents.
+async def _to_running(lab: Lab, pods: int, rounds: int, without_agents: list[float], longest: float) -> Report:
+    """Measures the time until pods run, and compares it with the rates of binding `without_agents`.
 
     The agents are the real ones, on emulated GPUs that carve at once, under stand-in kubelets. One process plays all.
     """
@@ -148,7 +150,7 @@ async def _to_running(lab: Lab, pods: int, without_agents: list[float], longest:
         for number in range(_SINGLES):
             single = [fabric.slice_pod(f"one-{number}", fabric.MIX[0])]
             samples["single"].append((await burst(kube, "mig", single, longest, RUNNING)).seconds)
-        for _ in without_agents:
+        for _ in range(rounds):
             await clear(kube, "mig")
             wait_for(lambda: not any(lab.gpus(node.name) for node in nodes), "the slices to go", 300)
             costs = Costs(lab)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gresgate.bench import soak
+from gresgate.bench import schedule, soak
 from gresgate.lab.slurm.programs import why_no_real_slurm
 from tests.support.tiers import require
 
@@ -34,7 +34,16 @@ def test_schedule():
     assert set(report["api_writes_per_pod"]) == set(rates), "one of them did not bind every pod"
     assert report["api_writes_per_pod"]["gresgate"]["median"] <= 6
     assert report["api_writes_per_pod"]["limit"]["median"] <= report["api_writes_per_pod"]["gresgate"]["median"]
-    assert report["create_to_running"]["pods_per_second"]["median"] > 0
+    running = report["create_to_running"]
+    expected = running["pods_per_second"]["median"] / rates["gresgate"]
+    assert 0 < running["ratio_to_bound_without_agents"] == pytest.approx(expected, abs=0.01)
+
+
+def test_schedule_compares_no_clusters_of_different_sizes(monkeypatch):
+    monkeypatch.setattr(schedule, "_PLAYED_NODES", 1)
+    running = schedule.measure(nodes=2, pods=4, rounds=1, longest=60, say=print)["create_to_running"]
+    assert (running["nodes"], running["pods_per_second"]["median"] > 0) == (1, True)
+    assert (running["ratio_to_bound_without_agents"], running["ratio_to_bound_without_agents_by_round"]) == (None, None)
 
 
 def test_scale():
