@@ -23,6 +23,12 @@ SHAPE = Shape(slurm_nodes=len(RACKS), slurm_mig_nodes=1, slurm="real", values=VA
 GPU = {"gpu": 1}
 AS_GANG = {names.GANG: "true"}
 BRIEF = {"lab.gresgate.io/run-seconds": "1"}
+RECREATE = {"strategy": {"type": "Recreate", "rollingUpdate": None}}
+RESTART = {"template": {"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "2030-01-01T00:00:00Z"}}}}
+REMEDIES = {
+    "set maxSurge: 100%": [{"strategy": {"rollingUpdate": {"maxSurge": "100%"}}}],
+    "set Recreate and restart the rollout": [RECREATE, RESTART],
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -181,9 +187,11 @@ def test_a_pod_groups_settings_count_and_a_pod_tolerates_slurm_bridges_taint(lab
     assert (job["name"], job["time_limit"]["number"]) == ("from-the-group", 7)
 
 
-def test_a_rolling_update_of_a_gang_names_the_strategy_and_recreate_goes_through(hpc):
+@pytest.mark.parametrize("advice", REMEDIES)
+def test_a_rolling_update_of_a_gang_names_the_strategy_and_goes_through_as_advised(hpc, advice):
     labels = {"app": "web", names.GANG: "web", names.GANG_SIZE: "2"}
-    template = {"metadata": {"labels": labels}, "spec": {"containers": [container(GPU)]}}
+    slow_to_stop = {"lab.gresgate.io/stop-seconds": "2"}  # like real pods, they outlast their ReplicaSet's last change
+    template = {"metadata": {"labels": labels, "annotations": slow_to_stop}, "spec": {"containers": [container(GPU)]}}
     spec = {"replicas": 2, "selector": {"matchLabels": {"app": "web"}}, "template": template}
     create(hpc, {"apiVersion": "apps/v1", "kind": "Deployment", "spec": spec}, name="web")
     old = wait_for(lambda: len(pods := ready_pods_of(hpc, "web")) == 2 and pods, "both pods")
@@ -191,7 +199,9 @@ def test_a_rolling_update_of_a_gang_names_the_strategy_and_recreate_goes_through
     hpc.api.patch(path, {"spec": {"template": {"metadata": {"annotations": {"version": "2"}}}}})
     (new,) = wait_for(lambda: pods_of(hpc, "web").keys() - old, "a new pod")
     hpc.until_waiting(new, Reason.GANG_INCOMPLETE, "Deployment web makes only 1 at once: its strategy RollingUpdate")
-    hpc.api.patch(path, {"spec": {"strategy": {"type": "Recreate", "rollingUpdate": None}}})
+    assert advice in hpc.condition(new)["message"]
+    for change in REMEDIES[advice]:
+        hpc.api.patch(path, {"spec": change})
     wait_for(lambda: len(ready_pods_of(hpc, "web").keys() - old) == 2, "both new pods")
 
 

@@ -59,7 +59,9 @@ def _batch(name: str, spec: Object, replicas: int | None = None) -> Batch:
 
 def _deployment(_pod: Pod, owners: Sequence[Object]) -> Members:
     wanted, so_far = (owner["spec"].get("replicas", 1) for owner in (owners[0], owners[-1]))
-    in_steps = "its strategy RollingUpdate waits for them before it makes more, so set Recreate, or maxSurge: 100%"
+    # Recreate alone would stall: the Deployment's controller waits for all pods to go, and one is new already.
+    remedies = "set maxSurge: 100%, or set Recreate and restart the rollout"
+    in_steps = f"its strategy RollingUpdate waits for them before it makes more, so {remedies}"
     advice = in_steps if so_far < wanted else "raise its replicas"
     return Members([Role(so_far)], [Role(wanted)], no_gang=_NOT_A_GANG, advice=advice)
 
