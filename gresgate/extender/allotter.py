@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from gresgate.cluster.handles import Cluster
-from gresgate.core.mig.gpu_node import Allocation, GpuNode, Place
+from gresgate.core.mig.gpu_node import Allocation
 from gresgate.core.objects.pod import Pod
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
@@ -77,17 +77,8 @@ class Allotter:
         except Unfit as why:
             batch.refusals[pod.key] = str(why)
             return []
-        record = self._chooser.inventory.nodes[node].record
+        holder_of = self._chooser.inventory.nodes[node].holder_of
         return [
-            Allocation(
-                p.gpu, p.profile, p.start, p.size, pod.ref, d.containers, pod.claim, attempt, *_holder(p, pod, record)
-            )
+            Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, d.containers, pod.claim, attempt, *holder_of(p, pod))
             for p, d in zip(places, pod.devices, strict=True)
         ]
-
-
-def _holder(place: Place, pod: Pod, record: GpuNode) -> tuple[int | None, str]:
-    """Returns the Slurm job that holds the place's GPU, if one does, and the boot for which that is known."""
-    if not (pod.needs_job and record.spec.whole_gpus):
-        return None, ""
-    return pod.job if place.is_whole else record.open_loans()[place.gpu].job, record.status.boot_id

@@ -12,7 +12,7 @@ from gresgate.lab.slurm.sim_cluster import SimJob
 from gresgate.lab.user import container
 from tests.simulation.clock import now
 from tests.simulation.manifests import node_of
-from tests.simulation.test_loan_races import play
+from tests.simulation.test_sharing_races import play
 
 
 @pytest.mark.parametrize(("losses", "seconds"), [(1, 30), (3, 120)])

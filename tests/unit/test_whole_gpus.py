@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import LoanState, SlurmGpus
+from gresgate.core.mig.gpu_node import LoanState, Place, SlurmGpus
 from gresgate.core.objects.pod import Grant
 from gresgate.core.reasons import Reason
 from gresgate.core.slurm.job_settings import JobSettings
 from gresgate.core.slurm.job_spec import resources_for
 from gresgate.core.slurm.tenants import Tenant
 from gresgate.lab.user import container
-from tests.support.records import carved
+from tests.support.records import allocations_for, carved
 from tests.support.sharing import SharedStory, gpu_pod, in_tenant, shared
 from tests.support.stories import SMALL, machine, pod
 
@@ -60,12 +60,31 @@ def test_a_pod_waits_with_the_cause_unless_its_gpu_is_certain_and_free(change, c
     assert cause in story.verdict("train").message
 
 
-def test_what_was_allotted_under_an_earlier_job_is_not_used_for_other_gpus():
-    story = SharedStory(shared("a"))
-    story.start(granted("train", 0))
-    story = SharedStory(story.nodes["a"][1])
-    story.create(granted("train", 1))
-    assert story.cycle() == {"train": Reason.GRANTED_NODE_UNFIT}
+@pytest.mark.parametrize(
+    ("earlier", "reason"),
+    [
+        ({}, Reason.ADMITTED),
+        ({"gpu": "a/1"}, Reason.GRANTED_NODE_UNFIT),
+        ({"job": 6}, Reason.GRANTED_NODE_UNFIT),
+        ({"boot_id": "earlier"}, Reason.GRANTED_NODE_UNFIT),
+    ],
+)
+def test_what_an_earlier_bind_allotted_serves_only_the_same_gpus_job_and_boot(earlier, reason):
+    story, train = SharedStory(shared("a")), granted("train", 0)
+    (allocation,) = allocations_for(train, [Place.whole("a/0")])
+    story.change_ledger("a", allocations=(replace(allocation, **{"job": 7, "boot_id": "boot"} | earlier),))
+    story.create(train)
+    assert story.cycle() == {"train": reason}
+
+
+@pytest.mark.parametrize(("job", "reason"), [(101, Reason.ADMITTED), (100, Reason.GRANTED_NODE_UNFIT)])
+def test_a_slice_that_an_earlier_bind_allotted_serves_only_on_the_same_loan(job, reason):
+    story, one = SharedStory(shared("a")), in_tenant(pod("one", SMALL), "a", Grant())
+    story.lend("a", 0)
+    (allocation,) = allocations_for(one, [Place("a/0", "1g.10gb", 0, 1)])
+    story.change_ledger("a", allocations=(replace(allocation, job=job, boot_id="boot"),))
+    story.create(one)
+    assert story.cycle() == {"one": reason}
 
 
 def test_a_pod_with_a_job_gets_no_slice_without_a_loan_even_before_the_node_is_known_as_slurms():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gresgate.core import names
 from gresgate.core.mig.geometry import Layout, layout_of
-from gresgate.core.mig.gpu_node import Gpu, GpuNode, GpuNodeSpec, GpuState, Place, Reservation
+from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuState, Place, Reservation
 from gresgate.core.mig.gpu_order import GpuMap, gpu_map
 from gresgate.core.mig.packing import Packing, can_pack, pack
 from gresgate.core.objects.node import Node
@@ -118,12 +118,20 @@ class NodeInfo:
         loans = self.record.open_loans()
         return tuple(gpu for gpu in self.gpus if gpu not in loans or (pod.grant and not loans[gpu].outlasts(pod.grant)))
 
+    def holder_of(self, place: Place, pod: Pod) -> tuple[int | None, str]:
+        """Returns the Slurm job that holds the place's GPU, if one does, and the boot for which that is known."""
+        record = self.record
+        if not (pod.needs_job and record.spec.whole_gpus):
+            return None, ""
+        return pod.job if place.is_whole else record.open_loans()[place.gpu].job, record.status.boot_id
+
     def pack(self, pod: Pod) -> Packing | None:
         """Finds places for the pod's slices or whole GPUs, and leaves out the GPUs that are reserved against it."""
         if pod.key in self.owners:
             # A bind that failed never rolls back, and the next one uses what it allotted.
-            places = tuple(allocation.place for allocation in self.record.allocations_of(pod.key))
-            return Packing((-math.inf, 0), places) if self._still_serve(pod, places) else None
+            allotted = self.record.allocations_of(pod.key)
+            places = tuple(allocation.place for allocation in allotted)
+            return Packing((-math.inf, 0), places) if self._still_serve(pod, allotted) else None
         if pod.key in self.assumed:
             return Packing((-math.inf, 0), self.assumed[pod.key])
         reservation = self.reservation_against(pod)
@@ -146,12 +154,18 @@ class NodeInfo:
     def _foreign(self) -> set[Place]:
         return {piece.place for piece in self.record.status.slices if not piece.pod_uid}
 
-    def _still_serve(self, pod: Pod, places: tuple[Place, ...]) -> bool:
-        """Says whether the places that were allotted will do. The pod may have another job by now."""
-        gpus = tuple(place.gpu for place in places)
+    def _still_serve(self, pod: Pod, allotted: tuple[Allocation, ...]) -> bool:
+        """Says whether an earlier bind's allocations will do as they are. The pod may have another job by now.
+
+        That bind's Binding may still land, and start the pod on whatever the ledger has by then. So no bind may change
+        their GPUs, job or boot. They are left to the sweeper, which defeats that Binding first.
+        """
+        gpus = tuple(allocation.gpu for allocation in allotted)
         if pod.needs_whole_gpus and pod.needs_job and gpus != self.granted_gpus(pod):
             return False
-        return all(map(self.offers, places)) and (pod.needs_whole_gpus or set(gpus).isdisjoint(self.barred_gpus(pod)))
+        if not (pod.needs_whole_gpus or set(gpus).isdisjoint(self.barred_gpus(pod))):
+            return False
+        return all(self.offers(each) and (each.job, each.boot_id) == self.holder_of(each, pod) for each in allotted)
 
     def _pack_whole(self, pod: Pod, reserved: tuple[str, ...]) -> Packing | None:
         """Takes the GPUs that Slurm granted, or else any. The fewer a node has left, the better it is."""
