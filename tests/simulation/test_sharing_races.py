@@ -98,9 +98,8 @@ def test_a_binding_that_lands_after_a_reboot_gets_no_gpu_from_a_second_bind(tmp_
         for _ in range(sum(SLURM_GPUS.values())):
             world.slurm.submit(SimJob("bob", gres=(Gres("gpu", "", 1),), minutes=2))
         await asyncio.sleep(5)
-        assert [job.user for job in world.slurm.gpu_holders(machine.name).values()] == ["bob"] * SLURM_GPUS[
-            machine.name
-        ]
+        holders = [job.user for job in world.slurm.gpu_holders(machine.name).values()]
+        assert holders == ["bob"] * SLURM_GPUS[machine.name]
 
         def land_the_binding():
             with suppress(Conflict):
