@@ -139,12 +139,16 @@ def test_a_node_whose_orders_differ_takes_no_pod_until_the_pool_says_which_slurm
 def test_a_reboot_that_changes_the_order_ends_the_old_pod_and_the_next_gets_the_right_gpu(
     lab, shared, slurm, reordered
 ):
+    def has_gone_with_no_gpu():
+        gone = not shared.pod("before")
+        assert is_whole_and_unused(lab)
+        return gone
+
     set_order(lab, "DeviceFile")
     run(shared, {"before": GPU}, **HERE)
     assert seen_by(lab, "before") == {"main": {0}}
     boot_with(lab, SHUFFLED)
-    shared.until("before", "go", lambda: not shared.pod("before") or gpus_of(lab, shared, "before"))
-    assert is_whole_and_unused(lab)
+    shared.until("before", "go", has_gone_with_no_gpu)
     run(shared, {"after": {"gpu": 2}}, **HERE)
     indices = granted(slurm, shared.job_of("after"))
     assert gpus_of(lab, shared, "after") == indices
