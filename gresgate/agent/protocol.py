@@ -5,6 +5,9 @@ import proto
 REGISTRATION = "pluginregistration.Registration"
 DRA_PLUGIN = "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
 LIST_POD_RESOURCES = "/v1.PodResourcesLister/List"
+# For every client. gRPC would retry a call to a server that is shutting down without a pause, until the call's
+# deadline, and keep each attempt in memory: over 100 MiB a second.
+NO_RETRIES = ("grpc.enable_retries", 0)
 
 
 class Empty(proto.Message):

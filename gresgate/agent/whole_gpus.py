@@ -17,7 +17,7 @@ def why_mig_must_wait(kubelet_dir: Path) -> str:
     if not socket.exists():  # a kubelet makes it before it starts any pod, and leaves it behind
         return ""
     try:
-        with grpc.insecure_channel(f"unix:{socket}") as channel:
+        with grpc.insecure_channel(f"unix:{socket}", [protocol.NO_RETRIES]) as channel:
             ask = channel.unary_unary(
                 protocol.LIST_POD_RESOURCES, protocol.Empty.serialize, protocol.PodResourcesList.deserialize
             )

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -162,6 +162,20 @@ def test_mig_stays_off_while_the_kubelet_does_not_answer(host, nvml, kubelet):
     (folder / "pod-resources/kubelet.sock").touch()
     status, _ = run(Carver(Nvml(host.proc), host, partial(why_mig_must_wait, folder)))
     assert all("the kubelet does not say" in gpu.problem for gpu in status.gpus)
+
+
+async def test_a_kubelet_that_is_shutting_down_is_not_asked_over_and_over(kubelet):
+    async def go_away(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            writer.write(bytes.fromhex("000000 04 00 00000000"))  # HTTP/2's SETTINGS
+            writer.write(bytes.fromhex("000008 07 00 00000000 00000000 00000000"))  # and its GOAWAY
+            await reader.read()
+
+    folder, _, server = kubelet
+    server.stop(None).wait()
+    async with await asyncio.start_unix_server(go_away, folder / "pod-resources/kubelet.sock"):
+        for _ in range(20):  # as the GOAWAY races the request
+            assert (await asyncio.to_thread(why_mig_must_wait, folder)).endswith("UNAVAILABLE")
 
 
 async def until(condition):

@@ -180,7 +180,7 @@ class Kubelet:
         return False
 
     async def _call(self, method: str, claims: list[protocol.Claim], reply: Any) -> Any:
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), protocol.NO_RETRIES]
         async with grpc.aio.insecure_channel(f"unix:{self._socket}", options) as channel:
             call = channel.unary_unary(f"/{protocol.DRA_PLUGIN}/{method}", protocol.Claims.serialize, reply.deserialize)
             return await call(protocol.Claims(claims=claims), timeout=_CALL_SECONDS)
