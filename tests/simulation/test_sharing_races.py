@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gresgate.core.objects.gres import Gres
 from gresgate.kube import paths
-from gresgate.kube.errors import Conflict
+from gresgate.kube.errors import Conflict, NotFound
 from gresgate.lab.slurm.sim_cluster import SimJob
 from gresgate.lab.user import container
 from tests.simulation.clock import now, run_in_virtual_time
@@ -71,6 +71,30 @@ def test_a_leader_that_stalls_while_it_tries_the_epilog_cancels_no_loan_in_use(t
         assert second.leads and world.promises.job_runs(pod)
 
     play(story, tmp_path, "untried")
+
+
+def test_a_leader_that_hears_late_of_a_missing_gpu_node_cancels_no_loan_in_use(tmp_path):
+    async def story(world):
+        first, second = world.add_replica(), world.add_replica()
+        send, answered = first.kube.send, asyncio.Event()
+
+        async def stalling_on_the_ledger(method, path, *arguments, **options):
+            if method == "GET" and path.startswith(f"{paths.GPU_NODES}/") and not second.leads:
+                second.lead()
+                await asyncio.sleep(20)
+                answered.set()
+                raise NotFound(path)  # as it was, before it was made again
+            return await send(method, path, *arguments, **options)
+
+        first.kube.send = stalling_on_the_ledger
+        first.lead()
+        pod = await run_a_slice_pod(world)
+        assert not answered.is_set()
+        await answered.wait()
+        await asyncio.sleep(10)
+        assert world.promises.job_runs(pod) and not world.is_deleted(pod)
+
+    play(story, tmp_path)
 
 
 def test_a_binding_that_lands_after_a_reboot_gets_no_gpu_from_a_second_bind(tmp_path):

@@ -13,7 +13,7 @@ import secrets
 from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
-from gresgate.core.mig.gpu_node import GpuNode, LoanState
+from gresgate.core.mig.gpu_node import GpuNode, Loan, LoanState, SlurmGpus
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.advice import unknown_user
 from gresgate.core.scheduling.loan_requests import excluded_for, pair_up, why_waiting
@@ -29,6 +29,7 @@ from gresgate.runtime.work import Work
 log = logging.getLogger(__name__)
 
 _SPARE_SECONDS = 5  # a job keeps its place in the queue this long without a request, as while its pod changes jobs
+_FRESH_SECONDS = 2  # for which a read of the ledger still shows that no other leader has opened a loan
 
 
 class Borrowing:
@@ -72,18 +73,25 @@ class Borrowing:
 
     async def _enter_or_cancel(self, seen: Job, nodes: NodeMap) -> None:
         """Deals with a job that no longer waits. The GpuNode is read first, for another leader may have entered it."""
+        asked_at = self._cluster.snapshot.now()
         record = await self._record_of(seen, nodes)
         if record and any(loan.job == seen.id for loan in record.spec.loans):
             return
         job = await self._jobs.read(seen)
         if job is None or job.nodes != seen.nodes or job.phase is Phase.UNCLEAR:
             return
-        if why := self._why_useless(job):
+        why = self._why_useless(job)
+        if not why and job.phase is Phase.RUNNING:
+            user = self._slurm.jobs.loans.get(job.id, "")
+            if record and record.spec.slurm and (loan := granted_loan(job, user, record, secrets.token_hex(6))):
+                await self._enter(job, loan, record, record.spec.slurm)
+                return
+            why = f"it is not certain which GPU of node {job.nodes[0]} it has"
+        elif not why and not job.is_pending:
+            why = f"it is {job.state}"
+        # Slurm's cancel takes no precondition. After slow reads, the next pass decides.
+        if why and (job.is_pending or self._cluster.snapshot.now() <= asked_at + _FRESH_SECONDS):
             await self._jobs.cancel(job, why)
-        elif job.phase is Phase.RUNNING:
-            await self._enter(job, record)
-        elif not job.is_pending:
-            await self._jobs.cancel(job, f"it is {job.state}")
 
     async def _record_of(self, job: Job, nodes: NodeMap) -> GpuNode | None:
         """Reads the GpuNode of the job's node live, since a cache that lags may lack it altogether."""
@@ -105,16 +113,11 @@ class Borrowing:
             return "it was requeued, and Slurm starts a new job minutes sooner"
         return why_cut_short(job, settings) if job.phase is Phase.RUNNING else ""
 
-    async def _enter(self, job: Job, record: GpuNode | None) -> None:
+    async def _enter(self, job: Job, loan: Loan, record: GpuNode, slurm: SlurmGpus) -> None:
         """Enters the job in the ledger, as Returning if the node does not lend now.
 
         `Loans` then cancels it. A cancel from here could hit a loan that another leader has opened meanwhile.
         """
-        user = self._slurm.jobs.loans.get(job.id, "")
-        loan = granted_loan(job, user, record, secrets.token_hex(6)) if record else None
-        if not (record and record.spec.slurm and loan):
-            await self._jobs.cancel(job, f"it is not certain which GPU of node {job.nodes[0]} it has")
-            return
         ledger, node = self._cluster.ledger, self._cluster.snapshot.nodes.get(record.key)
         returned = [*record.spec.loans, replace(loan, state=LoanState.RETURNING)]
         if node is None or record.status.boot_id != node.boot_id:
@@ -122,7 +125,7 @@ class Borrowing:
             self._jobs.note_failure(job, f"node {job.nodes[0]} does not lend now")
         elif not has_fence(record):
             # Its end makes the Epilog run, if there is one. Until that shows, the node lends nothing.
-            await ledger.swap(record, loans=returned, epilog_tried_since=record.spec.slurm.slurmd_start_time)
+            await ledger.swap(record, loans=returned, epilog_tried_since=slurm.slurmd_start_time)
         else:
             await ledger.swap(record, loans=[*record.spec.loans, loan])
             self._jobs.note_success()
