@@ -36,6 +36,7 @@ from gresgate.kube.client import Kube
 from gresgate.providers.api import Provider
 from gresgate.providers.cluster_api import ClusterApi
 from gresgate.reconcilers.leader import lead
+from gresgate.runtime.heap import HeapTrimmer
 from gresgate.runtime.lease import Lease
 from gresgate.runtime.supervisor import Supervisor
 from gresgate.runtime.work import run_all
@@ -107,6 +108,7 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
             Listener(settings.status.host, settings.status.port, [health]),
             loops,
             Stalls(),
+            HeapTrimmer(),
         )
 
 
