@@ -1,7 +1,7 @@
 """Gives the heap's free pages back to the kernel.
 
 glibc by itself gives back only the end of the heap. Each TLS connection has buffers of 256 KiB and writes to a small
-part of them, so as connections come and go every free page gets written to, and memory in use creeps up for hours.
+part of them, so as connections come and go more and more of the heap's free pages stay resident.
 """
 
 import asyncio
