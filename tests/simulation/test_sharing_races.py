@@ -1,4 +1,4 @@
-"""Races between two replicas over one GPU, which few storms meet. The promises are checked throughout."""
+"""Races over one GPU, which few storms meet. The promises are checked throughout."""
 
 import asyncio
 from contextlib import suppress
@@ -9,6 +9,7 @@ from gresgate.kube.errors import Conflict, NotFound
 from gresgate.lab.slurm.sim_cluster import SimJob
 from gresgate.lab.user import container
 from tests.simulation.clock import now, run_in_virtual_time
+from tests.simulation.manifests import name_of
 from tests.simulation.sharing_storm import SLURM_GPUS, SharingStorm
 
 
@@ -146,3 +147,20 @@ def test_a_binding_that_lands_after_a_reboot_gets_no_gpu_from_a_second_bind(tmp_
         await world.until(lambda: world.is_deleted(pod) or world.latest(pod)["status"]["phase"] == "Running", pod)
 
     play(story, tmp_path)
+
+
+def test_a_node_lends_although_slurm_forgot_the_loan_that_was_to_try_its_epilog(tmp_path):
+    async def story(world):
+        forgotten = set()
+
+        def forget_the_first_try(plural, _old, new, _actor):
+            if plural == "gpunodes" and new["spec"].get("epilogTriedSince") and name_of(new) not in forgotten:
+                forgotten.add(name_of(new))
+                world.slurm.wipe()
+
+        world.api.observers.append(forget_the_first_try)
+        world.add_replica().lead()
+        await run_a_slice_pod(world)
+        assert forgotten
+
+    play(story, tmp_path, "untried")

@@ -10,7 +10,15 @@ from gresgate.core.scheduling.loan_requests import excluded_for, pair_up
 from gresgate.core.scheduling.plan import LoanRequest
 from gresgate.core.slurm.jobs import LOAN, Gone, Job, Tag, Unknown
 from gresgate.core.slurm.loan_settings import LoanSettings
-from gresgate.core.slurm.loans import advanced, granted_loan, is_handed_back, why_cut_short, why_loan_is_lost
+from gresgate.core.slurm.loans import (
+    advanced,
+    granted_loan,
+    is_handed_back,
+    may_have_missed_the_epilog,
+    why_cut_short,
+    why_loan_is_lost,
+    why_no_loan,
+)
 from gresgate.core.slurm.nodes import NodeMap, SlurmNode
 from tests.support.records import allocations_for, ready_node, slice_pod
 from tests.support.sharing import loan_on, shared
@@ -65,6 +73,7 @@ def test_a_loan_that_slurm_ends_takes_its_pods_with_it(job, how):
     loan = advanced(loan, ledger(loan, slices=True), job, False)
     assert loan.state is State.RETURNING
     assert why_loan_is_lost(POD, ledger(loan, slices=True)).message.endswith(f"the pod's GPU, {how}")
+    assert may_have_missed_the_epilog(loan) == ("no longer known" in how)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +94,19 @@ def test_a_job_becomes_a_loan_only_if_its_gpu_is_certain():
     assert granted_loan(RUNNING, "loans", shared("a", minors=[3, 2, 1, 0], order="DeviceFile"), "new").gpu == "a/2"
     assert granted_loan(RUNNING, "loans", shared("a", minors=[3, 2, 1, 0]), "new") is None
     assert granted_loan(replace(RUNNING, gpus={}), "loans", shared("a"), "new") is None
+
+
+@pytest.mark.parametrize(
+    ("job", "why"),
+    [
+        (replace(RUNNING, states=("PENDING",), nodes=()), ""),
+        (replace(RUNNING, states=("SUSPENDED",)), "it is SUSPENDED"),
+        (replace(RUNNING, gpus={}), "it is not certain which GPU of node a it has"),
+    ],
+)
+def test_a_job_that_is_no_loan_is_given_up_unless_it_is_pending(job, why):
+    assert granted_loan(job, "loans", shared("a"), "new") is None
+    assert why_no_loan(job) == why
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from gresgate.core.slurm.jobs import CORDON, LOAN, Job, JobView, Phase, Tag, Unk
 from gresgate.core.slurm.loan_settings import LoanSettings
 
 LOAN_JOB_NAME, CORDON_JOB_NAME = "gresgate-loan", "gresgate-cordon"
+_FORGOTTEN = "is no longer known to Slurm"
 _BEFORE_ALL = 0xFFFF0001  # above the priority that priority/basic gives its first job
 # Memory is named, for Slurm's default may be all of the node's.
 _ONE_GPU = NodeResources(cpus=1, mebibytes=64, gres=(Gres("gpu", "", 1),))
@@ -58,6 +59,11 @@ def why_lends_nothing(record: GpuNode) -> str:
     return ""
 
 
+def may_have_missed_the_epilog(loan: Loan) -> bool:
+    """Says whether Slurm has forgotten the loan's job. Such an end does not show that the node has no Epilog."""
+    return loan.ended == _FORGOTTEN
+
+
 def why_cut_short(job: Job, settings: LoanSettings) -> str:
     """Says so if Slurm has given the job less time than it asked for, so that it may outlast no pod."""
     asked, seconds = settings.time_limit or durations.UNLIMITED, job.grant_on("").seconds
@@ -67,7 +73,9 @@ def why_cut_short(job: Job, settings: LoanSettings) -> str:
 
 
 def granted_loan(job: Job, user: str, record: GpuNode, attempt: str) -> Loan | None:
-    """Returns the ledger's entry for a job that has begun to run, or None unless its GPU is certain."""
+    """Returns the ledger's entry for a job, or None unless it runs and its GPU is certain."""
+    if job.phase is not Phase.RUNNING:
+        return None
     grant = job.grant_on(job.nodes[0])
     gpus = gpu_map(record).uuids_of(grant.gpus)
     if len(gpus) != 1 or job.tag is None:
@@ -76,12 +84,19 @@ def granted_loan(job: Job, user: str, record: GpuNode, attempt: str) -> Loan | N
     return Loan(gpus[0], job.id, uid, attempt, boot_id, LoanState.GRANTED, user, job.restarts, grant.end_time)
 
 
+def why_no_loan(job: Job) -> str:
+    """Says why a job that has given no `granted_loan` never will. A pending job still may."""
+    if job.phase is Phase.RUNNING:
+        return f"it is not certain which GPU of node {job.nodes[0]} it has"
+    return "" if job.is_pending else f"it is {job.state}"
+
+
 def why_ended(loan: Loan, job: JobView) -> str:
     """Says how Slurm has ended the loan, or returns an empty string. An unknown or unclear job has not ended."""
     if isinstance(job, Unknown):
         return ""
     if not (isinstance(job, Job) and job.tag and job.tag.owner.uid == loan.uid):
-        return "is no longer known to Slurm"
+        return _FORGOTTEN
     if job.restarts != loan.restarts:
         return "was requeued"
     return f"is {job.state}" if job.phase in (Phase.ENDED, Phase.WAITING) else ""
@@ -110,6 +125,11 @@ def is_handed_back(loan: Loan, record: GpuNode) -> bool:
     """Says whether the agent has made the GPU whole, or never touched it, so that Slurm may have it again."""
     is_fenced = loan.attempt in record.status.fenced
     return loan.state is LoanState.RETURNING and not (is_fenced or has_slices(loan, record))
+
+
+def is_over(loan: Loan, record: GpuNode) -> bool:
+    """Says whether nothing is left of the loan, in Slurm or on the node, so that the ledger may drop it."""
+    return bool(loan.ended) and is_handed_back(loan, record)
 
 
 def why_loan_is_lost(pod: Pod, record: GpuNode | None) -> Verdict | None:

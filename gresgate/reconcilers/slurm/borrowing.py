@@ -13,13 +13,13 @@ import secrets
 from msgspec.structs import replace
 
 from gresgate.cluster.handles import Cluster, SlurmCluster
-from gresgate.core.mig.gpu_node import GpuNode, LoanState
+from gresgate.core.mig.gpu_node import GpuNode, Loan, LoanState
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.report.advice import unknown_user
 from gresgate.core.scheduling.loan_requests import excluded_for, pair_up, why_waiting
 from gresgate.core.scheduling.plan import LoanPlan, LoanRequest
 from gresgate.core.slurm.jobs import Job, Phase
-from gresgate.core.slurm.loans import granted_loan, has_fence, why_cut_short
+from gresgate.core.slurm.loans import granted_loan, has_fence, why_cut_short, why_no_loan
 from gresgate.core.slurm.nodes import NodeMap
 from gresgate.kube.errors import NotFound
 from gresgate.reconcilers.gate import Gate
@@ -80,10 +80,14 @@ class Borrowing:
         job = await self._jobs.read(seen)
         if job is None or job.nodes != seen.nodes or job.phase is Phase.UNCLEAR:
             return
-        why = self._why_useless(job) or await self._try_to_enter(job, record)
-        # Slurm's cancel takes no precondition. After slow reads, the next pass decides.
-        if why and (job.is_pending or self._cluster.snapshot.now() <= asked_at + _FRESH_SECONDS):
-            await self._jobs.cancel(job, why)
+        user = self._slurm.jobs.loans.get(job.id, "")
+        loan = granted_loan(job, user, record, secrets.token_hex(6)) if record else None
+        if why := self._why_useless(job) or ("" if loan else why_no_loan(job)):
+            # Slurm's cancel takes no precondition. After slow reads, the next pass decides.
+            if job.is_pending or self._cluster.snapshot.now() <= asked_at + _FRESH_SECONDS:
+                await self._jobs.cancel(job, why)
+        elif record and loan:
+            await self._enter(job, loan, record)
 
     async def _record_of(self, job: Job, nodes: NodeMap) -> GpuNode | None:
         """Reads the GpuNode of the job's node live, since a cache that lags may lack it altogether."""
@@ -105,21 +109,15 @@ class Borrowing:
             return "it was requeued, and Slurm starts a new job minutes sooner"
         return why_cut_short(job, settings) if job.phase is Phase.RUNNING else ""
 
-    async def _try_to_enter(self, job: Job, record: GpuNode | None) -> str:
-        """Enters a job that has started in the ledger, or says why that cannot be done.
+    async def _enter(self, job: Job, loan: Loan, record: GpuNode) -> None:
+        """Enters the loan of a job that has started in the ledger.
 
         It is entered as Returning if the node does not lend now, and `Loans` then cancels it. A cancel from here could
         hit a loan that another leader has opened meanwhile.
         """
-        if job.phase is not Phase.RUNNING:
-            return "" if job.is_pending else f"it is {job.state}"
-        user = self._slurm.jobs.loans.get(job.id, "")
-        loan = granted_loan(job, user, record, secrets.token_hex(6)) if record else None
-        if not (record and record.spec.slurm and loan):
-            return f"it is not certain which GPU of node {job.nodes[0]} it has"
         ledger, node = self._cluster.ledger, self._cluster.snapshot.nodes.get(record.key)
         returned = [*record.spec.loans, replace(loan, state=LoanState.RETURNING)]
-        if node is None or record.status.boot_id != node.boot_id:
+        if node is None or record.spec.slurm is None or record.status.boot_id != node.boot_id:
             await ledger.swap(record, loans=returned)
             self._jobs.note_failure(job, f"node {job.nodes[0]} does not lend now")
         elif not has_fence(record):
@@ -130,7 +128,6 @@ class Borrowing:
             self._jobs.note_success()
             log.info("Slurm job %d has borrowed GPU %s of node %s", job.id, loan.gpu, node.name)
         self._jobs.forget(job)
-        return ""
 
     async def _match_the_plan(self, nodes: NodeMap) -> None:
         plan, now, settings = self._gate.loans, self._cluster.snapshot.now(), self._slurm.settings.loans

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gresgate.cluster.handles import Cluster, SlurmCluster
 from gresgate.core.mig.gpu_node import GpuNode, GpuNodeStatus, Loan
 from gresgate.core.slurm.jobs import Job, JobView
-from gresgate.core.slurm.loans import advanced, is_handed_back
+from gresgate.core.slurm.loans import advanced, is_handed_back, is_over, may_have_missed_the_epilog
 from gresgate.reconcilers.gate import Gate
 from gresgate.runtime.work import Work
 
@@ -49,14 +49,17 @@ class Loans:
             return None
         if self._cluster.snapshot.nodes.get(name) is None:
             record = replace(record, status=GpuNodeStatus())  # a deleted node's last report will never be corrected
-        loans = tuple(filter(None, [await self._next(loan, record) for loan in record.spec.loans]))
+        latest = [await self._next(loan, record) for loan in record.spec.loans]
+        loans = tuple(loan for loan in latest if not is_over(loan, record))
         if loans != record.spec.loans:
-            await self._cluster.ledger.swap(record, loans=loans)
+            needs_new_try = any(may_have_missed_the_epilog(loan) for loan in latest if loan not in loans)
+            untried = {"epilog_tried_since": 0} if needs_new_try else {}
+            await self._cluster.ledger.swap(record, loans=loans, **untried)
         is_ending = any(is_handed_back(loan, record) for loan in loans)
         return self._slurm.settings.poll_seconds if is_ending else None
 
-    async def _next(self, loan: Loan, record: GpuNode) -> Loan | None:
-        """Returns the loan as the ledger should have it, or None once nothing is left of it."""
+    async def _next(self, loan: Loan, record: GpuNode) -> Loan:
+        """Returns the loan as it is now, and cancels its job if the agent has handed it back."""
         seen = self._slurm.jobs.view(loan.job)
         if not loan.ended and (seen is None or is_handed_back(loan, record) or self._after(loan, record, seen) != loan):
             job = await self._slurm.jobs.read(loan.job, loan.user)
@@ -65,7 +68,7 @@ class Loans:
             if was_handed_back and not loan.ended and isinstance(job, Job):
                 await self._slurm.api.cancel(replace(job, user=loan.user))
                 log.info("gave GPU %s of node %s back: cancelled Slurm job %d", loan.gpu, record.key, job.id)
-        return None if loan.ended and is_handed_back(loan, record) else loan
+        return loan
 
     def _after(self, loan: Loan, record: GpuNode, job: JobView) -> Loan:
         return advanced(loan, record, job, is_unwanted=loan.attempt in self._gate.loans.give_back)
