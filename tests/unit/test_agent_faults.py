@@ -26,6 +26,7 @@ from gresgate.nvml.driver import Nvml
 from tests.simulation.api import Api, Client
 from tests.support.fake_nvml import fake_nvml
 from tests.support.records import allocations_for, ready_node, slice_pod
+from tests.support.waiting import until
 
 
 def allocation(uid, gpu, start=0):
@@ -176,12 +177,6 @@ async def test_a_kubelet_that_is_shutting_down_is_not_asked_over_and_over(kubele
     async with await asyncio.start_unix_server(go_away, folder / "pod-resources/kubelet.sock"):
         for _ in range(20):  # as the GOAWAY races the request
             assert (await asyncio.to_thread(why_mig_must_wait, folder)).endswith("UNAVAILABLE")
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 @asynccontextmanager

@@ -19,6 +19,7 @@ from gresgate.nvml.driver import Nvml
 from tests.simulation.api import Api, Client
 from tests.simulation.clock import run_in_virtual_time
 from tests.support.shared_node import ALONE, IN_SLURM, SECOND, SharedNode, ledger, loan, piece, whole
+from tests.support.waiting import until
 
 GRANTED, OPEN, RETURNING = map(loan, LoanState)
 TRAIN = whole("train", SECOND, job=5)
@@ -39,9 +40,7 @@ class Service:
         await self._kube.patch(f"{paths.GPU_NODES}/node", patch, Json, Patch.JSON)
 
     async def sees(self, condition, within=20):
-        async with asyncio.timeout(within):
-            while not condition(self.status):
-                await asyncio.sleep(0.01)
+        await until(lambda: condition(self.status), within)
 
 
 @asynccontextmanager
