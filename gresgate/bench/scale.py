@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from gresgate.bench import fabric
 from gresgate.bench.burst import api_writes, burst, clear, cpu_seconds, empty_ledgers, until, until_idle
@@ -27,8 +28,13 @@ from gresgate.lab.plan import Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.user import User
 
-_WAITING_A_NODE, _LONGEST, _STREAMS = 2, 120, 4
+_WAITING_A_NODE, _LONGEST, _STREAMS, _PREEMPTIONS_A_ROUND = 2, 120, 4, 3
 _VALUES = {"mig": {"reserveAfterSeconds": 5}}  # so that a small run need not wait two minutes for its reservation
+
+
+class _Preemption(NamedTuple):
+    seconds: float
+    cpu_ms: float  # all that the service spent meanwhile, so planning took no more
 
 
 class _Site:
@@ -155,12 +161,12 @@ class _Site:
             "cpu_ms_per_pod": round(1000 * (cpu_seconds(self.lab) - cpu) / len(turns), 1),
         }
 
-    async def seconds_to_preempt(self) -> float:
-        """Times an urgent pod from its creation until it is told that a pod is evicted for it."""
+    async def preempt(self) -> _Preemption:
+        """Measures an urgent pod from its creation until it is told that a pod is evicted for it."""
         await until_idle(self.lab)
         pod = fabric.as_admitted(fabric.slice_pod(f"urgent-{next(self._turns)}", fabric.WHOLE))
         pod["spec"]["priorityClassName"] = URGENT
-        began, user = time.monotonic(), User(self.lab.api, "mig")
+        cpu, began, user = cpu_seconds(self.lab), time.monotonic(), User(self.lab.api, "mig")
         await self._kube.send("POST", pods_path("mig"), pod)
 
         def reason() -> object:
@@ -170,9 +176,9 @@ class _Site:
             return reason() in (Reason.MAKING_ROOM, Reason.ADMITTED)
 
         await until(is_told, "a preemption", pause=0.005)
-        took = time.monotonic() - began
+        took = _Preemption(time.monotonic() - began, 1000 * (cpu_seconds(self.lab) - cpu))
         # It may have found a GPU that no waiting pod can use.
-        return took if reason() == Reason.MAKING_ROOM else await self.seconds_to_preempt()
+        return took if reason() == Reason.MAKING_ROOM else await self.preempt()
 
     async def seconds_to_first_bind(self) -> float:
         """Times a new leader from the start of its process until it has bound a pod, to a GPU freed before that."""
@@ -253,7 +259,7 @@ async def _measure(labs: dict[Lab, Uniform], rounds: int, rest_seconds: float, s
         }
         say("Under steady churn, and then with urgent pods")
         churn = await large.churn(rest_seconds)
-        preemptions = [await large.seconds_to_preempt() for _ in range(rounds)]
+        preemptions = [await large.preempt() for _ in range(_PREEMPTIONS_A_ROUND * rounds)]
         return {
             "nodes": nodes,
             "finished_pods": load.finished_a_node * nodes,
@@ -268,7 +274,8 @@ async def _measure(labs: dict[Lab, Uniform], rounds: int, rest_seconds: float, s
             "at_rest": rest,
             "for_each_freed_slice": freed,
             "under_churn": churn,
-            "seconds_until_a_preemption_shows": spread(preemptions),
+            "seconds_until_a_preemption_shows": spread([each.seconds for each in preemptions]),
+            "cpu_ms_until_a_preemption_shows": spread([each.cpu_ms for each in preemptions]),
             "longest_cycle_ms": round(1000 * large.lab.metric("gresgate_longest_cycle_seconds"), 1),
             "machine": machine(large.lab),
         }

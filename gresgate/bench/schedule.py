@@ -5,6 +5,7 @@ every round.
 """
 
 import asyncio
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,7 +22,8 @@ from gresgate.lab.user import container
 
 _SERVICES = {"limit": "limit", "gresgate": "gresgate-0"}
 _CONTENDERS = ["stock", "peer", "limit", "gresgate"]
-_NOT_OURS = "stock beside gresgate"
+_NOT_OURS, _ALONE = "stock beside gresgate", "stock alone"
+_PAIRS_A_ROUND = 4  # of those two, whose bursts are short and differ little
 _PLAYED_NODES, _SINGLES, _CALLS_A_POD = 100, 10, 6
 
 
@@ -66,6 +68,8 @@ class _Race:
                 for contender in _CONTENDERS[number % 4 :] + _CONTENDERS[: number % 4]:
                     await (self._serve if contender in _SERVICES else self._schedule)(kube, contender)
                     self._say(f"Round {number + 1}: {contender} binds {self.rates(contender)[-1]:.1f} pods/s")
+            self._say("Pods that are not ours, with gresgate and without")
+            await self._time_pods_that_are_not_ours(kube, _PAIRS_A_ROUND * rounds)
         return self._report()
 
     def rates(self, contender: str) -> list[float]:
@@ -80,6 +84,25 @@ class _Race:
 
     async def _serve(self, kube: Kube, contender: str) -> None:
         lab, process = self._lab, _SERVICES[contender]
+        await self._start(kube, contender)
+        await self._time(kube, contender, "mig", mix(self._pods))
+        for name, cost in handlers.microseconds(lab, process, self._nodes, _CALLS_A_POD * self._pods).items():
+            self._samples[name, contender].append(cost)
+        await self._stop(kube, contender)
+
+    async def _time_pods_that_are_not_ours(self, kube: Kube, pairs: int) -> None:
+        """Times each pair of bursts back to back, and every other pair in reverse, so that a drift of speed cancels."""
+        for contender in itertools.islice(itertools.cycle((_ALONE, _NOT_OURS, _NOT_OURS, _ALONE)), 2 * pairs):
+            if contender == _ALONE:
+                await self._schedule(kube, _ALONE)
+            else:
+                await self._start(kube, "gresgate")
+                await self._time(kube, _NOT_OURS, peer.NAMESPACE, mix(self._pods, _plain_pod))
+                await clear(kube, peer.NAMESPACE)
+                await self._stop(kube, "gresgate")
+
+    async def _start(self, kube: Kube, contender: str) -> None:
+        lab, process = self._lab, _SERVICES[contender]
         if contender == "gresgate":
             lab.processes.start(process)
         else:
@@ -89,13 +112,8 @@ class _Race:
         wait_for(lambda: startup.admits_slices(lab), "the API server to call the webhook")
         await burst(kube, "mig", [fabric.slice_pod("first", fabric.MIX[0])], self._longest)  # so that it leads
 
-        if contender == "gresgate":
-            await self._time(kube, _NOT_OURS, peer.NAMESPACE, mix(self._pods, _plain_pod))
-            await clear(kube, peer.NAMESPACE)
-        await self._time(kube, contender, "mig", mix(self._pods))
-        for name, cost in handlers.microseconds(lab, process, self._nodes, _CALLS_A_POD * self._pods).items():
-            self._samples[name, contender].append(cost)
-        lab.processes.stop(process)
+    async def _stop(self, kube: Kube, contender: str) -> None:
+        self._lab.processes.stop(_SERVICES[contender])
         await clear(kube, "mig")
         await empty_ledgers(kube)
 
@@ -125,10 +143,11 @@ class _Race:
             **{f"{name}_cpu_us": of(name) | ours_to("limit", name, "ratio") for name in ("filter", "admission")},
             "pods_that_are_not_ours": {
                 "pods_per_second": spread(self.rates(_NOT_OURS)),
-                **compared("ratio_to_without_gresgate", self.rates(_NOT_OURS), self.rates("stock")),
+                **compared("ratio_to_without_gresgate", self.rates(_NOT_OURS), self.rates(_ALONE)),
                 "cpu_ms_per_pod": {
                     part: spread(self._samples[part, _NOT_OURS] or [0]) for part in ("service", "api_server")
                 },
+                "api_server_cpu_ms_without_gresgate": spread(self._samples["api_server", _ALONE] or [0]),
             },
             "machine": machine(self._lab),
         }

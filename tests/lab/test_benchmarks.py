@@ -34,6 +34,8 @@ def test_schedule():
     assert set(report["api_writes_per_pod"]) == set(rates), "one of them did not bind every pod"
     assert report["api_writes_per_pod"]["gresgate"]["median"] <= 6
     assert report["api_writes_per_pod"]["limit"]["median"] <= report["api_writes_per_pod"]["gresgate"]["median"]
+    ratios = report["pods_that_are_not_ours"]["ratio_to_without_gresgate_by_round"]
+    assert 0 < ratios["min"] < ratios["max"], "a round has several pairs of bursts"
     running = report["create_to_running"]
     expected = running["pods_per_second"]["median"] / rates["gresgate"]
     assert 0 < running["ratio_to_bound_without_agents"] == pytest.approx(expected, abs=0.01)
@@ -52,6 +54,7 @@ def test_scale():
     assert report["for_each_freed_slice"]["large"]["bound"] == "4 of 4"
     assert (report["finished_pods"], report["under_churn"]["pods_per_second"] > 0) == (200, True)
     assert report["seconds_until_a_preemption_shows"]["min"] > 0
+    assert report["cpu_ms_until_a_preemption_shows"].keys() == {"median", "min", "max"}
 
 
 def test_loans():
