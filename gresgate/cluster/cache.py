@@ -62,11 +62,11 @@ class Index(Generic[_R]):
 
 
 @dataclass
-class _Selection:
+class _Selection(Generic[_R]):
     """The part of a cache that one query selects, and that one watch keeps up to date."""
 
     query: Mapping[str, str]
-    keys: set[str] = field(default_factory=set)
+    records: dict[str, _R] = field(default_factory=dict)
     heard_at: float = math.inf  # until it has been listed
 
 
@@ -83,8 +83,7 @@ class Cache(Generic[_R]):
         self.path = path
         self._decoder = msgspec.json.Decoder(manifest)
         self._slim = slim
-        self._selections = [_Selection(query) for query in queries or ({},)]
-        self._records: dict[str, _R] = {}
+        self._selections = [_Selection[_R](query) for query in queries or ({},)]
         self._indexes: list[Index[_R]] = []
         self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
         self.synced = asyncio.Event()
@@ -103,10 +102,13 @@ class Cache(Generic[_R]):
         return self.synced.is_set() and asyncio.get_running_loop().time() - heard_at > _SILENT_SECONDS
 
     def get(self, key: str) -> _R | None:
-        return self._records.get(key)
+        for selection in self._selections:
+            if record := selection.records.get(key):
+                return record
+        return None
 
     def __iter__(self) -> Iterator[_R]:
-        return iter(list(self._records.values()))
+        return iter([record for selection in self._selections for record in selection.records.values()])
 
     def index(self, value_of: Callable[[_R], Hashable]) -> Index[_R]:
         """Adds an index, which leaves out the records whose value is empty. Call this before `run`."""
@@ -132,8 +134,9 @@ class Cache(Generic[_R]):
 
     def absorb(self, record: _R) -> _R:
         """Takes in the result of our own write, so that the next decision does not wait for the watch to show it."""
-        if record.key in self._records:
-            self._advance(record)
+        for selection in self._selections:
+            if record.key in selection.records:
+                self._advance(selection, record)
         return record
 
     async def until_seen(self, created: _R) -> None:
@@ -163,7 +166,7 @@ class Cache(Generic[_R]):
         for selection in self._selections:
             await self._list(selection)
 
-    async def _follow(self, selection: _Selection) -> None:
+    async def _follow(self, selection: _Selection[_R]) -> None:
         version, clock = None, asyncio.get_running_loop().time
         # Counted apart, since the watch expires just when an outage is over, and that list should not wait long.
         failures, expiries = Backoff(self.path), Backoff(self.path)
@@ -184,44 +187,40 @@ class Cache(Generic[_R]):
                 log.warning("watching %s: %s", self.path, error)
                 await failures.pause(at_least=error.retry_after if isinstance(error, Throttled) else 0)
 
-    async def _list(self, selection: _Selection, may_lag: bool = False) -> str:
+    async def _list(self, selection: _Selection[_R], may_lag: bool = False) -> str:
         """Lists once, and returns the version from which to watch."""
-        unseen = set(selection.keys)
+        unseen = set(selection.records)
         async for page in _reading_ahead(self._kube.pages(self.path, selection.query, may_lag)):
             async for record in in_turns(filter(None, map(self._decode, page.items or ()))):
                 unseen.discard(record.key)
-                selection.keys.add(record.key)
-                if record != self.get(record.key):  # versions go back when etcd is restored
-                    self._set(record, record)
-        selection.keys -= unseen
+                if record != selection.records.get(record.key):  # versions go back when etcd is restored
+                    self._set(selection, record, record)
         for key in unseen:
-            self._set(self._records[key], None)
+            self._set(selection, selection.records[key], None)
         selection.heard_at = asyncio.get_running_loop().time()
         if all(listed.heard_at < math.inf for listed in self._selections):
             self.synced.set()
         return page.metadata.resource_version
 
-    def _apply(self, event: Event, selection: _Selection) -> str:
+    def _apply(self, event: Event, selection: _Selection[_R]) -> str:
         record = None if event.type == "BOOKMARK" else self._decode(event.object)
         if record is None:
             return msgspec.json.decode(event.object, type=Resource).metadata.resource_version
         if event.type == "DELETED":
-            selection.keys.discard(record.key)
-            self._set(record, None)
+            self._set(selection, record, None)
         else:
-            selection.keys.add(record.key)
-            self._advance(record)
+            self._advance(selection, record)
         return str(record.version)
 
-    def _advance(self, record: _R) -> None:
-        known = self.get(record.key)
+    def _advance(self, selection: _Selection[_R], record: _R) -> None:
+        known = selection.records.get(record.key)
         if known is None or known.version < record.version:
-            self._set(record, record)
+            self._set(selection, record, record)
 
-    def _set(self, latest: _R, new: _R | None) -> None:
-        old = self._records.pop(latest.key, None)
+    def _set(self, selection: _Selection[_R], latest: _R, new: _R | None) -> None:
+        old = selection.records.pop(latest.key, None)
         if new:
-            self._records[new.key] = new
+            selection.records[new.key] = new
         for index in self._indexes:
             index.update(old, new)
         self._listeners.notify(latest, old, new)

@@ -75,9 +75,9 @@ class Allocation(Place, frozen=True):
     job: int | None = None  # the Slurm job that holds the GPU: the pod's own for a whole GPU, a loan for a slice
     boot_id: str = ""  # set with `job`, for a reboot takes the fence away and may renumber the GPUs
 
-    def compacted(self) -> "Allocation":
+    def compacted(self, gpu: str) -> "Allocation":
         pod, containers = replace(self.pod, namespace=interned(self.pod.namespace)), interned(self.containers)
-        return replace(self, gpu=intern(self.gpu), profile=intern(self.profile), pod=pod, containers=containers)
+        return replace(self, gpu=gpu, profile=intern(self.profile), pod=pod, containers=containers)
 
 
 class LoanState(StrEnum):
@@ -229,10 +229,11 @@ class GpuNode(Resource, frozen=True):
     def compacted(self) -> "GpuNode":
         """Returns an equal record that shares its strings and models with others, for a cache holds thousands."""
         uids = {allocation.pod.uid: allocation.pod.uid for allocation in self.spec.allocations}
-        gpus = tuple(replace(gpu, uuid=intern(gpu.uuid), model=intern(gpu.model)) for gpu in self.status.gpus)
-        allocations = tuple(allocation.compacted() for allocation in self.spec.allocations)
+        uuids = {gpu.uuid: gpu.uuid for gpu in self.status.gpus}
+        gpus = tuple(replace(gpu, model=intern(gpu.model)) for gpu in self.status.gpus)
+        allocations = tuple(a.compacted(uuids.get(a.gpu, a.gpu)) for a in self.spec.allocations)
         slices = tuple(
-            replace(s, gpu=intern(s.gpu), profile=intern(s.profile), pod_uid=uids.get(s.pod_uid, s.pod_uid))
+            replace(s, gpu=uuids.get(s.gpu, s.gpu), profile=intern(s.profile), pod_uid=uids.get(s.pod_uid, s.pod_uid))
             for s in self.status.slices
         )
         status = replace(self.status, models=interned(self.status.models), gpus=gpus, slices=slices)

@@ -36,8 +36,9 @@ class Sweeper:
         for pod_uid in had - has:
             if others := tuple(name for name in self._nodes_of.pop(pod_uid) if name != record.key):
                 self._nodes_of[pod_uid] = others
+        here = (record.key,)  # which the node's pods share
         for pod_uid in has - had:
-            self._nodes_of[pod_uid] = (*self._nodes_of.get(pod_uid, ()), record.key)
+            self._nodes_of[pod_uid] = self._nodes_of.get(pod_uid, ()) + here
         self._work.add(record.key)
 
     def _on_pod(self, pod: Pod, _old: Pod | None, _new: Pod | None) -> None:
