@@ -178,6 +178,36 @@ def test_nobody_is_evicted_until_the_ledger_has_the_reservation():
     assert (list(site.state.last.reservations), site.state.last.evict) == (["a"], [])
 
 
+def test_room_that_is_being_made_is_not_reserved_for_a_higher_pod_that_cannot_use_it_yet():
+    site = preempting("a")
+    site.put("low", "a", "4g.40gb", 0)
+    site.put("stays", "a", "3g.40gb", 4, priority=1000)
+    site.create(urgent("patient", WHOLE, priority=500, preemptionPolicy="Never"))
+    site.settle(after=POLICY.reserve_after_seconds - 1)
+    site.create(urgent())
+    assert site.evict() == {"low"}
+    site.settle(after=2)
+    assert site.holders() == {"a": "urgent"}
+    site.delete("low")
+    assert site.bind_admitted() == ["urgent"]
+    site.settle()
+    assert site.holders() == {"a": "patient"}
+
+
+def test_a_reservation_does_not_move_to_a_gpu_that_is_emptied_for_another_pod():
+    site = preempting("a", "b")
+    site.put("stays", "a", "4g.40gb", 0, priority=1000)
+    site.put("first", "b", "4g.40gb", 0)
+    site.put("second", "b", "1g.10gb", 4)
+    site.create(urgent("patient", WHOLE, namespace="other", preemptionPolicy="Never"))
+    site.settle(after=POLICY.reserve_after_seconds)
+    site.create(urgent(limits=WHOLE))
+    assert site.evict() == {"first", "second"}
+    site.delete("first")
+    site.settle()
+    assert site.holders() == {"a": "patient", "b": "urgent"}
+
+
 @pytest.mark.parametrize(
     "spec",
     [

@@ -6,7 +6,7 @@ left, with twice as much patience as that took, so a large pod still gets its tu
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from gresgate.core.mig.gpu_node import Reservation
@@ -42,7 +42,7 @@ def reserve(
             plan.wake_at(progress.since + patience)
         elif progress.occupants:
             lapses |= {gpu: Lapse(name, progress.occupants, progress.since) for gpu in progress.gpus}
-    found_none = set()
+    barred, found_none = _barred(plan, lapses), set()
     for pod in overdue:
         search = Search(pod, cluster)
         if any(_is_full(search, name) for name in by_node):
@@ -50,12 +50,12 @@ def reserve(
         own = [name for name, progress in earlier.items() if progress.reservation.pod == pod.ref]
         closest = None
         if own or pod.key in last.found_none:
-            closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, lapses)
+            closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, barred)
         if closest is None and pod.key not in last.found_none:
             if not may_go_on():
                 by_node = earlier | by_node
                 break
-            closest = _closest(pod, search, cluster.layouts.emptiest_first(), cluster, earlier, lapses)
+            closest = _closest(pod, search, cluster.layouts.emptiest_first(), cluster, earlier, barred)
         if closest is None:
             found_none.add(pod.key)
             continue
@@ -110,6 +110,15 @@ def _review_lapses(lapses: Mapping[str, Lapse], cluster: Inventory, now: float) 
     return {gpu: lifted(lapse) for gpu, lapse in lapses.items() if lapse.node in cluster.nodes}
 
 
+def _barred(plan: Plan, lapses: Mapping[str, Lapse]) -> set[str]:
+    """Returns the GPUs that nobody may reserve: those that do not drain, and those on which room is being made.
+
+    A reservation there could keep out the pod for which the victims go.
+    """
+    stuck = {gpu for gpu, lapse in lapses.items() if not lapse.patience}
+    return stuck.union(*(eviction.reservation.gpus for eviction in plan.evictions.by_pod.values()))
+
+
 def _is_full(search: Search, name: str) -> bool:
     """Says whether the pod would fit on the node once our pods had left."""
     obstacle = search.obstacle(name)
@@ -122,7 +131,7 @@ def _closest(
     names: Iterable[str],
     cluster: Inventory,
     earlier: Mapping[str, Progress],
-    lapses: Mapping[str, Lapse],
+    barred: Container[str],
 ) -> tuple[str, tuple[str, ...]] | None:
     """Returns the emptiest GPUs that would hold the pod. What it has already wins a tie, or it would hop about."""
 
@@ -130,15 +139,15 @@ def _closest(
         for name in names:
             progress, node = earlier.get(name), cluster.nodes[name]
             own = progress.gpus if progress and progress.reservation.pod == pod.ref else ()
-            if _is_full(search, name) and (gpus := _fewest_gpus(pod, node, own, lapses)):
+            if _is_full(search, name) and (gpus := _fewest_gpus(pod, node, own, barred)):
                 yield sum(node.gpus[uuid].slots_used for uuid in gpus), gpus != own, name, gpus
 
     closest = min(islice(options(), _NODES_COMPARED), default=None)
     return closest[2:] if closest else None
 
 
-def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], lapses: Mapping[str, Lapse]) -> tuple[str, ...]:
-    draining = (uuid for uuid in node.gpus if uuid not in lapses or lapses[uuid].patience)
+def _fewest_gpus(pod: Pod, node: NodeInfo, own: tuple[str, ...], barred: Container[str]) -> tuple[str, ...]:
+    draining = (uuid for uuid in node.gpus if uuid not in barred)
     by_use = sorted(draining, key=lambda uuid: (node.gpus[uuid].slots_used, uuid not in own))
     emptied = node.emptied_gpus()
     for count in range(1, len(by_use) + 1):
