@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import msgspec
 
@@ -27,7 +27,7 @@ class SliceRequest(Record, frozen=True):
     containers: tuple[str, ...]
 
 
-class Demand(Record, frozen=True, cache_hash=True):
+class Demand(Record, frozen=True, cache_hash=True, dict=True, gc=True):  # the last two are for `cached_property`
     millicpus: int = 0
     mebibytes: int = 0
     gpus: int = 0
@@ -38,9 +38,9 @@ class Demand(Record, frozen=True, cache_hash=True):
     whole_gpus: tuple[SliceRequest, ...] = ()  # `gpus` one by one, if the agent could hand them all out
     claimed: tuple[str, ...] = ()  # the profile of each slice or whole GPU that another DRA driver hands out
 
-    @property
+    @cached_property
     def profiles(self) -> tuple[str, ...]:
-        return tuple([request.profile for request in self.slices])
+        return tuple(request.profile for request in self.slices)
 
     @property
     def wants_devices(self) -> bool:

@@ -141,6 +141,10 @@ class NodeInfo:
         packing = None if pod.key in self.owners else self._pack(pod, ())
         return packing and packing._replace(cost=(math.inf, 0))
 
+    def may_have_room(self, pod: Pod) -> bool:
+        """Says whether `pack` or `pack_despite_reservation` might find places, for less than they cost."""
+        return pod.key in self.owners or pod.key in self.assumed or self._pack(pod, ()) is not None
+
     def reservation_against(self, pod: Pod) -> Reservation | None:
         reservation = self.record.spec.reservation
         if reservation is None or reservation.pod.uid == pod.key or pod.priority > reservation.priority:

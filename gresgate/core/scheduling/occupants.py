@@ -47,10 +47,11 @@ class Occupants:
                 del self.gangs[gang]
 
     def nodes_with_lower_than(self, priority: int, among: Set[str]) -> Iterator[str]:
-        """Yields the nodes with the lowest priorities first, and of those the ones with the fewest such pods."""
+        """Yields each node once, by its lowest priority, and then by how few pods of that priority it has."""
         for lower in sorted(other for other in self._nodes_by_priority if other < priority):
             counts = self._nodes_by_priority[lower]
             yield from sorted(sorted(counts.keys() & among), key=counts.__getitem__)
+            among = among - counts.keys()
 
 
 def _count_down(counts: Counter[str], name: str) -> None:

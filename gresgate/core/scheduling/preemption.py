@@ -28,7 +28,7 @@ def can_have_room_made(pod: Pod) -> bool:
 def nodes_to_try(pod: Pod, cluster: Inventory, among: Set[str]) -> Iterator[str]:
     """Yields each of these nodes on which the pod may preempt, the most promising first."""
     pools = preempting_pools(cluster) if pod.may_preempt else ()
-    names = dict.fromkeys(cluster.occupants.nodes_with_lower_than(pod.priority, among)) if pools else ()
+    names = cluster.occupants.nodes_with_lower_than(pod.priority, among) if pools else ()
     return (name for name in names if name in cluster.nodes and cluster.nodes[name].record.spec.pool in pools)
 
 

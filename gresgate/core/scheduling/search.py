@@ -103,7 +103,8 @@ class Search:
         if earlier.pod_uid != self._pod.key:  # like pods differ in what is reserved or allotted for them
             changed |= cluster.reserved | set(self._allotted_on())
         if before and before.cause is rules.Cause.FULL and before.node not in changed and self._pod.claim:
-            changed = set(filter(self._packing_on, changed))  # a node without room cannot come closer than that one
+            # A node without room cannot come closer than that one.
+            changed = {name for name in changed & cluster.nodes.keys() if cluster.nodes[name].may_have_room(self._pod)}
         if any(map(self.fit, changed)):
             return self.best(changed)
         closest = self.closest
