@@ -47,3 +47,8 @@ def allocations_for(pod, places):
         Allocation(p.gpu, p.profile, p.start, p.size, pod.ref, request.containers, pod.claim, "attempt")
         for p, request in zip(places, pod.devices, strict=True)
     )
+
+
+def put_in(cache, record):
+    """Gives a cache a record, as its watch would."""
+    cache._advance(cache._selections[0], record)

@@ -13,7 +13,7 @@ from gresgate.extender.binder import Binder
 from gresgate.extender.choice import Unfit
 from gresgate.extender.chooser import Chooser
 from gresgate.kube.errors import Conflict
-from tests.support.records import carved, ready_node, slice_pod
+from tests.support.records import carved, put_in, ready_node, slice_pod
 
 NODES = [f"node-{number}" for number in range(20)]
 
@@ -36,15 +36,15 @@ class Api:
         await asyncio.sleep(0)
         metadata = replace(record.metadata, resource_version=str(record.metadata.version + 1))
         spec = replace(record.spec, allocations=tuple(allocations))
-        self.snapshot.gpu_nodes._advance(replace(record, metadata=metadata, spec=spec))
+        put_in(self.snapshot.gpu_nodes, replace(record, metadata=metadata, spec=spec))
 
 
 @pytest.fixture
 def cluster():
     snapshot = Snapshot(None)
     for node in NODES:
-        snapshot.nodes._advance(ready_node(node))
-        snapshot.gpu_nodes._advance(carved(node))
+        put_in(snapshot.nodes, ready_node(node))
+        put_in(snapshot.gpu_nodes, carved(node))
     for cache in snapshot.caches:
         cache.synced.set()
     api = Api(snapshot)
@@ -63,7 +63,7 @@ async def chooser(cluster):
 async def test_a_pod_is_bound_with_one_slice_though_the_scheduler_has_just_nominated_it(cluster, chooser):
     """From 1.35, kube-scheduler writes nominatedNodeName right before it binds a pod that has a claim."""
     cached = slice_pod({"7g.80gb": 1})
-    cluster.snapshot.pods._advance(cached)
+    put_in(cluster.snapshot.pods, cached)
     cluster.pods.pod = replace(cached, version=cached.version + 1)
     await Binder(cluster, chooser, None, "ours").bind(cached.ref, "node-0")
     assert cluster.pods.pod.node == "node-0"

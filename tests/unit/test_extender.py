@@ -10,7 +10,7 @@ from gresgate.cluster.snapshot import Snapshot
 from gresgate.core import names
 from gresgate.extender.chooser import Chooser
 from gresgate.extender.routes import extender_routes
-from tests.support.records import carved, manifest, ready_node, slice_pod
+from tests.support.records import carved, manifest, put_in, ready_node, slice_pod
 
 
 def whole(name):
@@ -42,7 +42,7 @@ def sync(snapshot, *pods):
     contents = {snapshot.nodes: map(ready_node, "ab"), snapshot.gpu_nodes: map(carved, "ab"), snapshot.pods: pods}
     for cache in snapshot.caches:
         for record in contents.get(cache, ()):
-            cache._advance(record)
+            put_in(cache, record)
         cache.synced.set()
 
 

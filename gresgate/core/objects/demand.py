@@ -38,8 +38,12 @@ class Demand(Record, frozen=True, cache_hash=True, dict=True, gc=True):  # the l
     whole_gpus: tuple[SliceRequest, ...] = ()  # `gpus` one by one, if the agent could hand them all out
     claimed: tuple[str, ...] = ()  # the profile of each slice or whole GPU that another DRA driver hands out
 
-    @cached_property
+    @property
     def profiles(self) -> tuple[str, ...]:
+        return self._profiles  # the released API has a plain property
+
+    @cached_property
+    def _profiles(self) -> tuple[str, ...]:
         return tuple(request.profile for request in self.slices)
 
     @property
