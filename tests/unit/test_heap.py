@@ -15,10 +15,8 @@ BUFFER, BUFFERS = 2**16, 1024
 
 async def trim_until(condition):
     trimming = asyncio.create_task(HeapTrimmer(period_seconds=0).run())
-    try:
-        await until(condition)
-    finally:
-        trimming.cancel()
+    await until(condition, seconds=10)
+    assert trimming.cancel()
 
 
 @pytest.fixture
