@@ -279,6 +279,55 @@ def test_several_pods_share_the_room_of_one_victim():
     assert {each.node for name, each in site.pods.items() if name != "second"} == {"a"}
 
 
+def crowded(*other_nodes):
+    """Fills node a. The cheapest victim holds slots 4 and 5, and the next cheapest slots 0 to 3."""
+    site = preempting("a", *other_nodes)
+    site.put("front", "a", "4g.40gb", 0, priority=5)
+    site.put("back", "a", "2g.20gb", 4)
+    site.put("stays", "a", "1g.10gb", 6, priority=1000)
+    return site
+
+
+@pytest.mark.parametrize("priority", [100, 50])
+def test_nobody_is_evicted_for_a_pod_whose_room_an_earlier_preemptor_could_spoil(priority):
+    site = crowded()
+    site.create(urgent("first", {"2g.20gb": 1}))
+    assert site.evict() == {"back"}
+    site.create(urgent("second", priority=priority))
+    assert site.victims() == set()
+    site.delete("back")
+    assert site.victims() == set(), "the first is admitted, but the extender has yet to choose its slots"
+    assert (site.bind_admitted(), site.evict()) == (["first"], {"front"})
+    site.delete("front")
+    assert site.bind_admitted() == ["second"]
+
+
+@pytest.mark.parametrize("second", [{"limits": {"2g.20gb": 1}}, {"priority": 101}])
+def test_a_pod_of_the_same_profile_or_of_higher_priority_does_not_wait_for_an_earlier_preemptor(second):
+    site = crowded()
+    site.create(urgent("first", {"2g.20gb": 1}))
+    assert site.evict() == {"back"}
+    site.create(urgent("second", **second))
+    assert site.victims() == {"front"}
+
+
+def test_a_pod_does_not_wait_for_an_earlier_preemptor_that_has_gone():
+    site = crowded()
+    site.create(urgent("first", {"2g.20gb": 1}), urgent("second"))
+    site.state.cycle(site.now)
+    assert list(site.state.last.evictions.by_pod) == ["first"]
+    site.delete("first")
+    assert site.victims() == {"front"}
+
+
+@pytest.mark.parametrize(("priority_on_b", "victims"), [(10, {"back", "dearer"}), (1000, set())])
+def test_unlike_members_of_a_gang_get_victims_on_different_gpus(priority_on_b, victims):
+    site, gang = crowded("b"), {names.GANG: "training"}
+    site.put("dearer", "b", "7g.80gb", 0, priority=priority_on_b)
+    site.create(urgent("head", {"2g.20gb": 1}, annotations=gang), urgent("worker", annotations=gang))
+    assert site.victims() == victims
+
+
 def test_a_new_leader_evicts_nobody_else_while_the_victim_ends():
     site = preempting("a", "b")
     site.put("first", "a", "7g.80gb", 0)
@@ -390,6 +439,35 @@ def test_no_pod_is_moved_onto_a_gpu_that_drains_for_another():
     assert forecast(pod("whole", WHOLE), site.cluster, site.now) is None
     site.change_ledger("b", reservation=None)
     assert forecast(pod("whole", WHOLE), site.cluster, site.now).message.endswith("by moving team/movable")
+
+
+def test_no_waiting_pod_reserves_the_gpu_that_a_moved_pod_is_to_go_to():
+    site = scattered()
+    site.put("beside", "a", "3g.40gb", 4)
+    site.budget(0)
+    site.create(urgent(nodeSelector={HOST: "a"}), pod("patient", WHOLE))
+    site.settle(after=POLICY.reserve_after_seconds)
+    assert site.holders() == {"a": "urgent"}
+    site.budget(1)
+    again = replacement_of(site, "movable")
+    site.settle(after=1)
+    assert (site.evict(), site.holders()) == ({"movable"}, {"a": "urgent"})
+    site.create(replace(again, created=site.now))
+    assert site.bind_admitted() == ["movable-2"]
+    site.settle()
+    assert site.holders() == {"a": "urgent", "b": "patient"}
+
+
+def test_nobody_is_preempted_for_a_pod_whose_room_a_move_could_spoil():
+    site = preempting("a", "b")
+    site.put("front", "a", "4g.40gb", 0)
+    site.put("movable", "a", "2g.20gb", 4, movable=True, priority=500)
+    site.put("stays", "a", "1g.10gb", 6, priority=1000)
+    site.put("fixed", "b", "4g.40gb", 0, priority=1000)
+    site.create(pod("first", {"2g.20gb": 1}, nodeSelector={HOST: "a"}))
+    assert site.evict() == {"movable"}
+    site.create(urgent("second"))
+    assert (site.victims(), site.holders()) == (set(), {"a": "first"})
 
 
 def test_moves_pause_and_a_replacement_stays_put():

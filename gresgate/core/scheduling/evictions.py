@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from itertools import islice
 
+from msgspec.structs import replace
+
 from gresgate.core.mig.gpu_node import Reservation
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Reason, Verdict
 from gresgate.core.scheduling.filter import Cause
 from gresgate.core.scheduling.inventory import Inventory
-from gresgate.core.scheduling.moves import Mover
+from gresgate.core.scheduling.moves import Mover, keep_room
 from gresgate.core.scheduling.occupants import gang_key
 from gresgate.core.scheduling.plan import Attempt, Eviction, Evictions, Move, Moves, Plan, Reservations, Wait
 from gresgate.core.scheduling.policy import Policy
@@ -109,6 +111,7 @@ class _Step:
                 continue
             else:
                 self._plan.wake_at(self._now)  # for its pod was left out of this cycle's search
+            self._changed.append(eviction.node)  # other pods may have left its GPUs alone
             pending = {uid: move for uid, move in self._moves.pending.items() if move.pod not in running}
             self._moves = self._moves._replace(pending=pending)
 
@@ -177,7 +180,8 @@ class _Step:
         self._by_pod[eviction.reservation.pod.uid] = eviction
         self._allowance.spend(victim for victim in eviction.victims if is_running(victim, self._cluster))
         if pod and not eviction.ends_a_loan:
-            take_room(pod, _victims_of(eviction), self._cluster, self._now)
+            as_reserved = replace(pod, priority=eviction.reservation.priority)
+            take_room(as_reserved, _victims_of(eviction), self._cluster, self._now)
 
     def _make_room_for(self, like: LikePods, pod: Pod) -> bool:
         names, gang = self._untried(like, pod), gang_key(pod)
@@ -256,12 +260,13 @@ class _Step:
     def _move(self, pod: Pod, victims: Victims, why: Verdict) -> Eviction:
         eviction = self._eviction(pod, victims, why)
         self._looks_left = 0
-        self._moves = self._moves._replace(
+        moves = self._moves._replace(
             pending={victim.key: Move(victim, victims.gpus, eviction.deadline) for victim in victims.pods},
             moved_at={**self._moves.moved_at, **{v.controller.uid: self._now for v in victims.pods if v.controller}},
             next_at=self._now + self._policy.move_seconds,
             looked_for=frozenset(),
         )
+        self._moves = keep_room(moves, self._cluster, self._queue, self._now)
         return eviction
 
     def _eviction(self, pod: Pod, victims: Victims, why: Verdict) -> Eviction:

@@ -107,7 +107,7 @@ def keep_room(moves: Moves, cluster: Inventory, queue: Queue, now: float) -> Mov
             pending[key] = move._replace(replacement=replacement)
         elif placements := _places_for([move.pod], move.pod.node, move.gpus, cluster, now):
             cluster.assume(_stand_in(move.pod, now), placements[0])
-            pending[key] = move
+            pending[key] = move._replace(kept=tuple(place.gpu for place in placements[0].places))
         elif not runs:
             pending[key] = move
     return moves._replace(pending=pending)

@@ -144,6 +144,7 @@ class Move(NamedTuple):
     gpus: tuple[str, ...]  # that it is to stay away from
     until: float
     replacement: str = ""  # the UID of a pod of the same controller that waits
+    kept: tuple[str, ...] = ()  # the GPUs on which room was last kept for the replacement
 
 
 class Moves(NamedTuple):

@@ -42,13 +42,13 @@ def reserve(
             plan.wake_at(progress.since + patience)
         elif progress.occupants:
             lapses |= {gpu: Lapse(name, progress.occupants, progress.since) for gpu in progress.gpus}
-    found_none = set()
+    barred, found_none = _barred(plan, lapses), set()
     for pod in overdue:
         search = Search(pod, cluster)
         if any(_is_full(search, name) for name in by_node):
             continue
         own = [name for name, progress in earlier.items() if progress.reservation.pod == pod.ref]
-        barred, closest = _barred(pod, plan, lapses), None
+        closest = None
         if own or pod.key in last.found_none:
             closest = _closest(pod, search, [*own, *cluster.changed_since(last.version)], cluster, earlier, barred)
         if closest is None and pod.key not in last.found_none:
@@ -110,14 +110,14 @@ def _review_lapses(lapses: Mapping[str, Lapse], cluster: Inventory, now: float) 
     return {gpu: lifted(lapse) for gpu, lapse in lapses.items() if lapse.node in cluster.nodes}
 
 
-def _barred(pod: Pod, plan: Plan, lapses: Mapping[str, Lapse]) -> set[str]:
-    """Returns the GPUs that the pod may not reserve.
+def _barred(plan: Plan, lapses: Mapping[str, Lapse]) -> set[str]:
+    """Returns the GPUs that nobody may reserve: they do not drain, or a preemption or a move counts on them.
 
-    They do not drain, or room is being made on them for a pod that its reservation would keep out.
+    A reservation there could keep out the pod for which the victims go, or the replacement of a moved pod.
     """
     stuck = {gpu for gpu, lapse in lapses.items() if not lapse.patience}
-    promised = (eviction.reservation for eviction in plan.evictions.by_pod.values())
-    return stuck.union(*(room.gpus for room in promised if room.priority <= pod.priority))
+    emptied = (eviction.reservation.gpus for eviction in plan.evictions.by_pod.values())
+    return stuck.union(*emptied, *(move.kept for move in plan.moves.pending.values()))
 
 
 def _is_full(search: Search, name: str) -> bool:

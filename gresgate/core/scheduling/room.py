@@ -50,7 +50,9 @@ def victims_on(names: Iterable[str], search: VictimSearch, draining: Reservation
             obstacle = filtered.obstacle(name)
             if obstacle is None or obstacle.cause is Cause.FULL:
                 cluster.nodes_checked += _EFFORT_OF_A_NODE
-                yield from search.on(cluster.nodes[name], _draining_against(pod, name, draining))
+                node = cluster.nodes[name]
+                found, contested = search.on(node, _draining_against(pod, name, draining)), _contested(pod, node)
+                yield from (victims for victims in found if not victims.pods or contested.isdisjoint(victims.gpus))
 
     return sorted(sets(), key=lambda victims: (victims.cost, victims.node))
 
@@ -65,3 +67,13 @@ def _draining_against(pod: Pod, name: str, draining: Reservations) -> tuple[str,
     progress = draining.by_node.get(name)
     is_against = progress and progress.reservation.pod != pod.ref and progress.reservation.priority >= pod.priority
     return progress.gpus if progress and is_against else ()
+
+
+def _contested(pod: Pod, node: NodeInfo) -> set[str]:
+    """Returns the GPUs on which a pod that goes first is yet to start, and could spoil the room that evictions make.
+
+    That pod takes whichever slots come free first. Only places of one profile can stand in for each other.
+    """
+    ahead = (node.assumed.get(uid, ()) for uid, other in node.pods.items() if other.priority >= pod.priority)
+    unlike = (places for places in ahead if len({*pod.demand.profiles, *(place.profile for place in places)}) > 1)
+    return {place.gpu for places in unlike for place in places}

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from gresgate.core.mig.packing import Packing, hardest_first
+from gresgate.core.mig.packing import hardest_first
 from gresgate.core.objects.pod import Pod
 from gresgate.core.reasons import Verdict
 from gresgate.core.scheduling import filter as rules
@@ -58,7 +58,8 @@ class Search:
     def fit(self, name: str) -> Placement | None:
         if self.obstacle(name):
             return None
-        packing = self._packing_on(name) if self._pod.claim else None
+        pod, node = self._pod, self._cluster.nodes[name]
+        packing = (node.pack(pod) or node.pack_despite_reservation(pod)) if pod.claim else None
         return Placement(name, packing.places, packing.cost) if packing else Placement(name)
 
     def best(self, among: Collection[str]) -> Placement | None:
@@ -111,10 +112,6 @@ class Search:
         if before is None or (closest and closest.distance <= before.distance):
             return self._no_fit(closest)
         return self._no_fit(before) if before.node in cluster.nodes and before.node not in changed else None
-
-    def _packing_on(self, name: str) -> Packing | None:
-        node = self._cluster.nodes.get(name)
-        return (node.pack(self._pod) or node.pack_despite_reservation(self._pod)) if node else None
 
     def _promising(self, among: Collection[str]) -> Iterable[str]:
         profiles, nodes = self._pod.demand.profiles, self._cluster.nodes
