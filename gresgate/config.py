@@ -112,7 +112,7 @@ class SlurmSettings(Section):
     ca_file: Annotated[FilePath, formats.FILE] | None = None
     user: UserName = "slurm"
     timeout_seconds: Seconds = 5
-    poll_seconds: Seconds = 0.5
+    poll_seconds: Seconds = 0.2
     node_poll_seconds: Seconds = 10
     kill_wait_seconds: Whole = 30
     bind_seconds: Seconds = 60
@@ -139,6 +139,11 @@ class SlurmSettings(Section):
             {"anyOf": [_USES_PYSLURM, {"oneOf": [_has("tokenFile"), _has("keyFile")]}]},
         ),
     )
+
+    @property
+    def recheck_seconds(self) -> float:
+        """Between a reconciler's looks at what is unsettled. Each costs reads, so a fast poll does not hurry them."""
+        return max(self.poll_seconds, 0.5)
 
 
 _SCOPE = Format("the last part of a scope's address, like cloud-platform", r"[a-z][a-z0-9._-]*")

@@ -23,8 +23,9 @@ from gresgate.slurm.api import Slurm, SlurmError, look_up
 
 log = logging.getLogger(__name__)
 
-# Reads a poll. One costs slurmctld about 4 ms.
+# Reads a poll, at most. One costs slurmctld 2 to 4 ms, which is about as much as a list of 5,000 states.
 CHANGED_READS, UNSEEN_READS, ROTATION_READS, PREEMPTION_READS = 200, 50, 10, 100
+_CALLS_A_SECOND_AT_REST = 22  # the lists and the rotation share them, so a faster poll costs slurmctld no more
 _READS_AT_ONCE = 4
 _ROTATION_SECONDS = 2  # no job is read again sooner without a cause
 _PREEMPTION_SECONDS = 5  # a job in its GraceTime is listed as RUNNING, so only a read shows it
@@ -185,8 +186,10 @@ class JobCache:
 
         It takes a few of each kind, and more of the running jobs while one that waits might preempt them.
         """
-        running = self._longest_unread(bound, ROTATION_READS // 2 if waiting else ROTATION_READS)
-        rotation = running + self._longest_unread(waiting, ROTATION_READS - len(running))
+        beside_the_list = int(_CALLS_A_SECOND_AT_REST * self._poll_seconds) - 1
+        count = max(2, min(beside_the_list, ROTATION_READS))
+        running = self._longest_unread(bound, math.ceil(count / 2) if waiting else count)
+        rotation = running + self._longest_unread(waiting, count - len(running))
         if any("PENDING" in states for states in self.listed.values()):
             views = ((job_id, self.view(job_id)) for job_id in bound)
             exposed = [job_id for job_id, view in views if isinstance(view, Job) and view.preemptible]

@@ -54,8 +54,8 @@ class Site:
         return self.jobs.get(job_id, Gone())
 
     @asynccontextmanager
-    async def polled(self):
-        cache = JobCache(self, SimpleNamespace(now=now, pods=self.pods, pods_of_job=self.pods_of_job), "prod", POLL)
+    async def polled(self, poll=POLL):
+        cache = JobCache(self, SimpleNamespace(now=now, pods=self.pods, pods_of_job=self.pods_of_job), "prod", poll)
         polling = asyncio.create_task(cache.run())
         await asyncio.sleep(10)
         self.reads.clear()
@@ -141,3 +141,18 @@ async def test_jobs_that_cannot_be_preempted_are_read_ten_a_poll(site):
     async with site.polled():
         await asyncio.sleep(10 * POLL)
     assert 0 < len(site.reads) <= 110
+
+
+@pytest.mark.parametrize("poll", [0.14, 0.2, 0.25, 0.5, 2])
+def test_a_faster_poll_makes_no_more_calls_at_rest_and_still_reads_running_and_waiting_jobs(site, poll):
+    waiting, running = site.add(200, "PENDING", node=""), site.add(200, "RUNNING", node="n")
+    for job_id in running:
+        site.change(job_id, preemptible=False)
+
+    async def rest():
+        async with site.polled(poll):
+            await asyncio.sleep(100 * poll)
+
+    run_in_virtual_time(rest())
+    assert (100 + len(site.reads)) / (100 * poll) <= 22.2  # a poll may straddle the end
+    assert min(len(set(jobs).intersection(site.reads)) for jobs in (waiting, running)) >= 99

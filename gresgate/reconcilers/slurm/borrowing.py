@@ -69,7 +69,7 @@ class Borrowing:
                     await self._enter_or_cancel(job, nodes)
             await self._match_the_plan(nodes)
         is_unsettled = self._gate.loans.borrow or self._slurm.jobs.loans.keys() - in_ledgers.keys()
-        return self._slurm.settings.poll_seconds if is_unsettled else None
+        return self._slurm.settings.recheck_seconds if is_unsettled else None
 
     async def _enter_or_cancel(self, seen: Job, nodes: NodeMap) -> None:
         """Deals with a job that no longer waits. The GpuNode is read first, for another leader may have entered it."""

@@ -52,7 +52,7 @@ class CordonJobs:
             self._work.add(record.key)
 
     async def _reconcile(self, name: str) -> float | None:
-        snapshot, nodes, pace = self._cluster.snapshot, self._slurm.map.current, self._slurm.settings.poll_seconds
+        snapshot, nodes, pace = self._cluster.snapshot, self._slurm.map.current, self._slurm.settings.recheck_seconds
         if nodes is None or self._slurm.jobs.unended() is None:
             return pace  # a job that has not been read yet may hold the GPU already
         record, slurm_name = snapshot.gpu_nodes.get(name), nodes.slurm_names.get(name)

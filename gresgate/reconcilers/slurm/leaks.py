@@ -69,11 +69,11 @@ class Leaks:
         if ending.cancel_at and (wait := ending.cancel_at - self._cluster.snapshot.now()) > 0:
             return wait
         if tag.owner.uid in jobs.submitting or self._held_for(seen, await self._live_pods(job_id, tag)) > 0:
-            return self._slurm.settings.poll_seconds
+            return self._slurm.settings.recheck_seconds
         # Read last, for a cancel has no precondition, and the id may have gone to another job while pods were read.
         job = await jobs.read(job_id, jobs.ownership.user_to_act_as(seen))
         if not isinstance(job, Job) or self._tag_if_ours(job) != tag:
-            return self._slurm.settings.poll_seconds
+            return self._slurm.settings.recheck_seconds
         return await self._end(replace(job, user=jobs.ownership.user_to_act_as(job)), tag)
 
     def _tag_if_ours(self, job: JobView) -> Tag | None:

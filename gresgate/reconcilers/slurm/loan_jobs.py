@@ -16,7 +16,7 @@ from gresgate.slurm.api import Refused, SlurmError
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 120
-_POLLS_TO_FIND_A_JOB = 4  # one whose submit went unanswered
+_RECHECKS_TO_FIND_A_JOB = 4  # one whose submit went unanswered
 
 
 class LoanJobs:
@@ -68,7 +68,7 @@ class LoanJobs:
         except Refused as error:
             self._pause(Verdict(Reason.LOAN_FAILED, f"Slurm refused the loan: {error}"))
         except SlurmError as error:
-            seconds = _POLLS_TO_FIND_A_JOB * self._slurm.settings.poll_seconds
+            seconds = _RECHECKS_TO_FIND_A_JOB * self._slurm.settings.recheck_seconds
             self._pause(Verdict(Reason.SLURM_UNREACHABLE, str(error)), seconds)
         else:
             self._submitted.add(spec.tag)

@@ -56,7 +56,7 @@ class Loans:
             untried = {"epilog_tried_since": 0} if needs_new_try else {}
             await self._cluster.ledger.swap(record, loans=loans, **untried)
         is_ending = any(is_handed_back(loan, record) for loan in loans)
-        return self._slurm.settings.poll_seconds if is_ending else None
+        return self._slurm.settings.recheck_seconds if is_ending else None
 
     async def _next(self, loan: Loan, record: GpuNode) -> Loan:
         """Returns the loan as it is now, and cancels its job if the agent has handed it back."""

@@ -62,7 +62,7 @@ class Orphans:
             if pod.brake == HELD:
                 return None
             if not self._slurm.jobs.settled:
-                return self._slurm.settings.poll_seconds
+                return self._slurm.settings.recheck_seconds
             if self._brake_is_on():
                 await self._cluster.pods.record_event(pod, _BRAKE)
                 await self._cluster.pods.patch_metadata(pod, {names.BRAKE: HELD})
@@ -100,6 +100,6 @@ class Orphans:
         job_id, user = pod.job_in_use, pod.ticket.user if pod.ticket else None
         verdict = self._why_orphaned(pod, await self._slurm.jobs.read(job_id, user) if job_id else Gone())
         if verdict is None or verdict.reason is not suspicion.reason:
-            return self._slurm.settings.poll_seconds
+            return self._slurm.settings.recheck_seconds
         await self._cluster.pods.evict(pod, verdict, grace)
         return None
