@@ -55,7 +55,10 @@ class PriorityPromises(Promises):
         return False
 
     def _check_cause(self, name, reason, message):
-        (victim, is_calm), served = self._evicted[name], self._pods[re.search(r"pod \w+/([\w-]+)", message)[1]]
+        if name not in self._evicted:  # the eviction changed nothing, which is so if its user was quicker
+            self.hold(9, "deletionTimestamp" in self._pods[name]["metadata"], f"{name} is told of no real eviction")
+        victim, is_calm = self._evicted.get(name, (self._pods[name], self.is_calm))
+        served = self._pods[re.search(r"pod \w+/([\w-]+)", message)[1]]
         if reason == "Moved":
             self.hold(9, names.MOVABLE in victim["metadata"]["annotations"], f"{name} was moved, and is not movable")
         else:
