@@ -74,15 +74,23 @@ class Cache(Generic[_R]):
     """Lists, then watches from the list's version. It resumes a broken watch, and lists again when it cannot.
 
     A field selector has no OR, so a cache can hold the union of several queries. No object may ever match two of them.
+    What it keeps of a record is what `compact` returns: an equal one that takes less memory.
     """
 
     def __init__(
-        self, kube: Kube, path: str, manifest: type[Any], slim: Callable[[Any], _R], *queries: Mapping[str, str]
+        self,
+        kube: Kube,
+        path: str,
+        manifest: type[Any],
+        slim: Callable[[Any], _R],
+        *queries: Mapping[str, str],
+        compact: Callable[[_R], _R] = lambda record: record,
     ) -> None:
         self._kube = kube
         self.path = path
         self._decoder = msgspec.json.Decoder(manifest)
         self._slim = slim
+        self._compact = compact
         self._selections = [_Selection[_R](query) for query in queries or ({},)]
         self._indexes: list[Index[_R]] = []
         self._listeners: Listeners[[_R, _R | None, _R | None]] = Listeners()
@@ -220,6 +228,7 @@ class Cache(Generic[_R]):
     def _set(self, selection: _Selection[_R], latest: _R, new: _R | None) -> None:
         old = selection.records.pop(latest.key, None)
         if new:
+            latest = new = self._compact(new)
             selection.records[new.key] = new
         for index in self._indexes:
             index.update(old, new)

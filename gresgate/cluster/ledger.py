@@ -21,7 +21,7 @@ class Ledger:
 
     async def refresh(self, name: str) -> GpuNode:
         """Reads the GpuNode from the API server."""
-        return self._cache.absorb((await self._kube.get(_path(name), GpuNode)).compacted())
+        return self._cache.absorb(await self._kube.get(_path(name), GpuNode))
 
     async def create(self, name: str, spec: GpuNodeSpec) -> None:
         """Creates the GpuNode."""
@@ -32,7 +32,7 @@ class Ledger:
         """Changes fields of the spec. Raises Conflict unless the GpuNode, with its status, is still as seen."""
         spec = {to_camel(field): value for field, value in changes.items()}
         body = {"metadata": {"resourceVersion": str(seen.version), **UNTRACKED}, "spec": spec}
-        self._cache.absorb((await self._kube.patch(_path(seen.key), body, GpuNode)).compacted())
+        self._cache.absorb(await self._kube.patch(_path(seen.key), body, GpuNode))
 
     async def delete(self, seen: GpuNode) -> None:
         """Deletes the GpuNode, if it is still as seen."""

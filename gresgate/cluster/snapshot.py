@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from gresgate.cluster.cache import Cache
 from gresgate.core import names
 from gresgate.core.mig.gpu_node import GpuNode
@@ -33,10 +35,10 @@ class Snapshot:
 
     def __init__(self, kube: Kube, now: Callable[[], float] = time.time, namespace: str = names.NAMESPACE) -> None:
         self.now = now
-        self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, *OUR_PODS)
+        self.pods = Cache(kube, paths.PODS, PodManifest, Pod.of, *OUR_PODS, compact=self._compact_pod)
         self.other_pods = Cache(kube, paths.PODS, PodManifest, of_another_scheduler, {"fieldSelector": _OTHER_PODS})
         self.nodes = Cache(kube, paths.NODES, NodeManifest, Node.of)
-        self.gpu_nodes = Cache(kube, paths.GPU_NODES, GpuNode, GpuNode.compacted)
+        self.gpu_nodes = Cache(kube, paths.GPU_NODES, GpuNode, lambda record: record, compact=self._compact_gpu_node)
         self.pools = Cache.of_all(kube, paths.GPU_POOLS, GpuPool)
         self.pool_claims = Cache.of_all(kube, paths.POOL_CLAIMS, NodePoolClaim)
         self.switch_config = Cache.of_one(
@@ -112,6 +114,17 @@ class Snapshot:
             for cache in self.caches:
                 tasks.create_task(cache.run())
                 await asyncio.sleep(_STAGGER_SECONDS)
+
+    def _compact_pod(self, pod: Pod) -> Pod:
+        """Shares the pod's names with its allocation. Whichever of the two is read later takes the other's."""
+        record = self.gpu_nodes.get(pod.node)
+        for allocation in record.allocations_of(pod.key) if record else ():
+            if allocation.is_of(pod):
+                return replace(pod, ref=allocation.pod, claim=allocation.claim)
+        return pod
+
+    def _compact_gpu_node(self, record: GpuNode) -> GpuNode:
+        return record.compacted(self.pods.get)
 
 
 def _is_constrained(pod: Pod) -> bool:

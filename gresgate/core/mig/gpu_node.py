@@ -1,6 +1,6 @@
 """The GpuNode resource: the ledger of one node's GPUs, and its agent's report. Its CRD is generated from here."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from enum import StrEnum
 from sys import intern
 from typing import Literal
@@ -9,7 +9,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gresgate.core.objects.demand import WHOLE
-from gresgate.core.objects.pod import Grant, PodRef
+from gresgate.core.objects.pod import Grant, Pod, PodRef
 from gresgate.core.objects.records import Record, Resource, interned
 
 GpuOrder = Literal["PCI", "DeviceFile"]
@@ -75,9 +75,16 @@ class Allocation(Place, frozen=True):
     job: int | None = None  # the Slurm job that holds the GPU: the pod's own for a whole GPU, a loan for a slice
     boot_id: str = ""  # set with `job`, for a reboot takes the fence away and may renumber the GPUs
 
-    def compacted(self, gpu: str) -> "Allocation":
-        pod, containers = replace(self.pod, namespace=interned(self.pod.namespace)), interned(self.containers)
-        return replace(self, gpu=gpu, profile=intern(self.profile), pod=pod, containers=containers)
+    def is_of(self, pod: Pod) -> bool:
+        return self.pod == pod.ref and self.claim == pod.claim
+
+    def compacted(self, gpu: str, pod: Pod | None = None) -> "Allocation":
+        if pod and self.is_of(pod):
+            ref, claim = pod.ref, pod.claim
+        else:
+            ref, claim = replace(self.pod, namespace=interned(self.pod.namespace)), self.claim
+        profile, containers = intern(self.profile), interned(self.containers)
+        return replace(self, gpu=gpu, profile=profile, pod=ref, claim=claim, containers=containers)
 
 
 class LoanState(StrEnum):
@@ -226,12 +233,12 @@ class GpuNode(Resource, frozen=True):
     spec: GpuNodeSpec = field(default_factory=GpuNodeSpec)
     status: GpuNodeStatus = field(default_factory=GpuNodeStatus)
 
-    def compacted(self) -> "GpuNode":
+    def compacted(self, pod_of: Callable[[str], Pod | None] = lambda uid: None) -> "GpuNode":
         """Returns an equal record that shares its strings and models with others, for a cache holds thousands."""
-        uids = {allocation.pod.uid: allocation.pod.uid for allocation in self.spec.allocations}
         uuids = {gpu.uuid: gpu.uuid for gpu in self.status.gpus}
         gpus = tuple(replace(gpu, model=intern(gpu.model)) for gpu in self.status.gpus)
-        allocations = tuple(a.compacted(uuids.get(a.gpu, a.gpu)) for a in self.spec.allocations)
+        allocations = tuple(a.compacted(uuids.get(a.gpu, a.gpu), pod_of(a.pod.uid)) for a in self.spec.allocations)
+        uids = {allocation.pod.uid: allocation.pod.uid for allocation in allocations}
         slices = tuple(
             replace(s, gpu=uuids.get(s.gpu, s.gpu), profile=intern(s.profile), pod_uid=uids.get(s.pod_uid, s.pod_uid))
             for s in self.status.slices
