@@ -36,7 +36,7 @@ class NotPrepared(Exception):
 
 def _for_a_pass(spec: GpuNodeSpec) -> GpuNodeSpec:
     """Leaves out what does not bear on the GPUs."""
-    return replace(spec, reservation=None, epilog_tried_since=0)
+    return replace(spec, reservation=None, later_reservations=(), epilog_tried_since=0)
 
 
 def _is_troubled(spec: GpuNodeSpec, status: GpuNodeStatus) -> bool:

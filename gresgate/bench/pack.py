@@ -19,7 +19,7 @@ from rich.progress import track
 from rich.table import Table
 
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState
+from gresgate.core.mig.gpu_node import Allocation, Gpu, GpuNode, GpuNodeSpec, GpuNodeStatus, GpuState, reserving
 from gresgate.core.objects.demand import Demand, SliceRequest
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod, PodRef
@@ -115,9 +115,9 @@ class GresgateWithMoves:
             self._delete(victim)
             self._create(replace(victim, ref=PodRef("", "", f"moved-{self.moves}"), node=""))
         wanted = plan.reservations
-        stale = [n for n in {*wanted, *self._cluster.reserved} if self._spec(n).reservation != wanted.get(n)]
+        stale = [n for n in {*wanted, *self._cluster.reserved} if self._spec(n).reservations != wanted.get(n, ())]
         for name in stale:
-            self._store(name, reservation=wanted.get(name))
+            self._store(name, **reserving(wanted.get(name, ())))
         return bool(plan.evict or stale or plan.again_at == self.now or plan.admit)
 
     def _create(self, pod: Pod) -> None:

@@ -85,7 +85,9 @@ class Room:
             return False
         record, owners = self._world.api.find("gpunodes", name) or {"spec": {}}, set(map(uid, neighbours))
         held = [piece for piece in record["spec"].get("allocations", ()) if piece["pod"]["uid"] in owners]
-        return has_place(profile, held)
+        on_each_gpu = ([piece for piece in held if piece["gpu"] == gpu] for gpu in {piece["gpu"] for piece in held})
+        places = [has_place(profile, pieces) for pieces in on_each_gpu]
+        return any(places) or len(places) < self._world.machines[name].gpu_count
 
 
 class EmptyRoom(Room):

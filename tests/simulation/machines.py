@@ -27,6 +27,7 @@ class Container(NamedTuple):
 class Machine:
     def __init__(self, world, node, hardware=None):
         self._world, self.name, self.is_carved = world, node.name, node.gpus != "whole"
+        self.gpu_count = node.count
         self.hardware = hardware or EmulatedGpus(node.name, MODELS["h100-80gb"], node.count)
         self.containers = {}  # by the pod's UID
         self.client = Client(world.api, "agent", world.weather)

@@ -18,6 +18,7 @@ from tests.simulation.world import PROFILES, World
 TEAMS = ("red", "green", "blue")
 GUARDED, LEAST_GUARDED = {"app": "guarded"}, 2
 BUDGETS = paths.namespaced("policy/v1", TEAMS[0], "poddisruptionbudgets")
+GPUS_OF_THE_NODES = (1, 1, 1), (2, 1), (3,)
 CALM_SECONDS, SWEEP_PODS = 90, 12
 
 
@@ -26,9 +27,10 @@ class UnreservedRoom(Room):
 
     def _takes(self, node, pod):
         record = self._world.api.find("gpunodes", name_of(node)) or {"spec": {}}
-        holder = (record["spec"].get("reservation") or {}).get("pod", {}).get("uid")
+        reservations = filter(None, [record["spec"].get("reservation"), *record["spec"].get("laterReservations", ())])
+        holders = {reservation["pod"]["uid"] for reservation in reservations} - {uid(pod)}
         ahead = (other for other in self._pods if not node_of(other) and priority(other) >= priority(pod))
-        return (holder == uid(pod) or holder not in map(uid, ahead)) and super()._takes(node, pod)
+        return holders.isdisjoint(map(uid, ahead)) and super()._takes(node, pod)
 
 
 class PriorityStorm(Storm):
@@ -47,8 +49,8 @@ class PriorityStorm(Storm):
 
     def build(self):
         world = self.world
-        for number in range(3):
-            world.add_node(PlannedNode(f"mig-{number}", "carved", False, count=1))
+        for number, gpus in enumerate(self.rng.choice(GPUS_OF_THE_NODES)):
+            world.add_node(PlannedNode(f"mig-{number}", "carved", False, count=gpus))
         world.write(
             "POST", paths.GPU_POOLS, gpu_pool("mig", nodeSelector={}, mig="Dynamic", preemption="LowerPriority")
         )

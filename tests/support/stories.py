@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode, reserving
 from gresgate.core.objects.manifest import PodManifest
 from gresgate.core.objects.node import Node
 from gresgate.core.objects.pod import Pod
@@ -123,9 +123,9 @@ class Story:
                 claim = request.stored or NodePoolClaim(Metadata(request.name), request.spec)
                 self.cluster.pool_claims[request.name] = replace(claim, spec=request.spec)
             for name in {*self.cluster.reserved, *plan.reservations}:
-                wanted = plan.reservations.get(name)
-                if wanted != self.nodes[name][1].spec.reservation:
-                    self.change_ledger(name, reservation=wanted)
+                wanted = plan.reservations.get(name, ())
+                if wanted != self.nodes[name][1].spec.reservations:
+                    self.change_ledger(name, **reserving(wanted))
             if not (plan.admit or plan.provision) and self.cluster.version == version and plan.again_at != self.now:
                 return self.reasons()
         raise AssertionError("the cycles never settle")

@@ -16,6 +16,7 @@ from gresgate.core.objects.switches import FOREVER, Switches
 from gresgate.core.reasons import Reason
 from gresgate.core.scheduling.evictions import forecast
 from gresgate.core.scheduling.inventory import Placement
+from gresgate.core.scheduling.search import Search
 from gresgate.core.scheduling.state import State
 from gresgate.extender.choice import Unfit, choose
 from tests.support.records import carved
@@ -26,21 +27,21 @@ SIZES = {"1g.10gb": 1, "2g.20gb": 2, "3g.40gb": 4, "4g.40gb": 4, "7g.80gb": 8}
 
 
 class Site(Story):
-    """Nodes of one GPU each, in one pool."""
+    """Nodes in one pool, of one GPU each by default."""
 
-    def __init__(self, *nodes, policy=POLICY, **pool):
+    def __init__(self, *nodes, policy=POLICY, gpus=1, **pool):
         super().__init__(policy=policy)
         self.now = 1000
         self.add_gpu_pool("pool", **pool)
         for name in nodes:
-            self.set_node(machine(name), carved(name))
+            self.set_node(machine(name), carved(name, gpus))
 
-    def put(self, name, node, profile, start, movable=False, age=0, **spec):
+    def put(self, name, node, profile, start, movable=False, age=0, gpu=0, **spec):
         controller = OwnerReference("batch/v1", "Job", name, f"job-{name}")
         made = pod(name, {profile: 1}, **spec)
         self.create(replace(made, started=self.now - age, created=1, movable=movable, controller=controller))
-        gpu = self.nodes[node][1].status.gpus[0].uuid
-        self.bind(name, Placement(node, (Place(gpu, profile, start, SIZES[profile]),)))
+        uuid = self.nodes[node][1].status.gpus[gpu].uuid
+        self.bind(name, Placement(node, (Place(uuid, profile, start, SIZES[profile]),)))
 
     def victims(self):
         self.settle()
@@ -64,8 +65,8 @@ class Site(Story):
         self.cluster.budgets["b"] = Budget("b", PodSelector(("team",), tuple(labels.items())), allowed)
 
 
-def preempting(*nodes):
-    return Site(*nodes, preemption="LowerPriority")
+def preempting(*nodes, gpus=1):
+    return Site(*nodes, gpus=gpus, preemption="LowerPriority")
 
 
 def urgent(name="urgent", limits=LARGE, priority=100, **spec):
@@ -326,6 +327,48 @@ def test_unlike_members_of_a_gang_get_victims_on_different_gpus(priority_on_b, v
     site.put("dearer", "b", "7g.80gb", 0, priority=priority_on_b)
     site.create(urgent("head", {"2g.20gb": 1}, annotations=gang), urgent("worker", annotations=gang))
     assert site.victims() == victims
+
+
+def two_preemptors_on_a_node():
+    site = preempting("a", gpus=2)
+    site.put("large", "a", "4g.40gb", 0, priority=5)
+    site.put("small", "a", "2g.20gb", 4, gpu=1)
+    site.put("stays", "a", "3g.40gb", 4, priority=1000)
+    site.put("stays-too", "a", "4g.40gb", 0, priority=1000, gpu=1)
+    site.create(urgent("first", {"2g.20gb": 1}), urgent("second"))
+    assert site.evict() == {"large", "small"}
+    return site
+
+
+def test_a_preemptor_does_not_start_on_the_gpu_that_is_cleared_for_another_and_does_not_hold_that_one_up():
+    site = two_preemptors_on_a_node()
+    site.delete("large")
+    assert site.bind_admitted() == ["second"]
+    site.delete("small")
+    assert site.bind_admitted() == ["first"]
+
+
+def test_the_extender_and_the_reason_go_by_the_reservation_of_each_gpu():
+    site = two_preemptors_on_a_node()
+    site.delete("large")
+    site.create(pod("low", {"2g.20gb": 1}))
+    assert choose(site.pods["second"], ["a"], site.cluster)[0].places[0].gpu == "a/0"
+    with pytest.raises(Unfit, match="no room"):
+        choose(site.pods["first"], ["a"], site.cluster)
+    assert "reserved for pod team/second," in Search(site.pods["low"], site.cluster).obstacle("a").why
+
+
+def test_a_higher_pod_that_drains_one_gpu_does_not_keep_a_preemptor_off_another():
+    site = preempting("a", gpus=2)
+    site.put("stays", "a", "1g.10gb", 0, priority=1000)
+    site.put("low", "a", "4g.40gb", 0, gpu=1)
+    site.put("stays-too", "a", "3g.40gb", 4, gpu=1, priority=1000)
+    site.create(urgent("patient", WHOLE, priority=500, preemptionPolicy="Never"))
+    site.settle(after=POLICY.reserve_after_seconds)
+    site.create(urgent())
+    assert site.evict() == {"low"}
+    site.delete("low")
+    assert site.bind_admitted() == ["urgent"]
 
 
 def test_a_new_leader_evicts_nobody_else_while_the_victim_ends():

@@ -97,7 +97,7 @@ spec:
                 description: GPUs that are left to drain for a pod that has waited
                   long, or from which pods are evicted for it.
                 type: object
-                required:
+                required: &id002
                 - pod
                 - priority
                 - gpus
@@ -204,6 +204,30 @@ spec:
                       type: integer
                     note:
                       type: string
+              laterReservations:
+                type: array
+                items:
+                  description: GPUs that are left to drain for a pod that has waited
+                    long, or from which pods are evicted for it.
+                  type: object
+                  required: *id002
+                  properties:
+                    pod:
+                      type: object
+                      required: *id001
+                      properties:
+                        namespace:
+                          type: string
+                        name:
+                          type: string
+                        uid:
+                          type: string
+                    priority:
+                      type: integer
+                    gpus:
+                      type: array
+                      items:
+                        type: string
           status:
             description: Written by the node's agent.
             type: object

@@ -1,9 +1,9 @@
 """The GpuNode resource: the ledger of one node's GPUs, and its agent's report. Its CRD is generated from here."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from enum import StrEnum
 from sys import intern
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -155,6 +155,15 @@ class GpuNodeSpec(Record, frozen=True):
     loans: tuple[Loan, ...] = ()
     epilog_tried_since: int = 0  # the `slurmdStartTime` after which a loan was ended to see the Epilog run
     cordons: tuple[Cordon, ...] = ()
+    later_reservations: tuple[Reservation, ...] = ()  # those after `reservation`, in order
+
+    @property
+    def reservations(self) -> tuple[Reservation, ...]:
+        return (self.reservation, *self.later_reservations) if self.reservation else self.later_reservations
+
+    def reservations_by_gpu(self) -> dict[str, Reservation]:
+        """Returns the reservation that holds for each GPU, which is the first that names it."""
+        return {gpu: reservation for reservation in reversed(self.reservations) for gpu in reservation.gpus}
 
     def cordon_of(self, gpu: str) -> Cordon | None:
         return next((cordon for cordon in self.cordons if cordon.gpu == gpu), None)
@@ -167,6 +176,11 @@ class GpuNodeSpec(Record, frozen=True):
     def needs_loans(self) -> bool:
         """Whether its GPUs are carved only while they are borrowed. Until Slurm has answered, they may be Slurm's."""
         return self.on_demand and self.in_slurm is not False
+
+
+def reserving(reservations: Sequence[Reservation]) -> dict[str, Any]:
+    """Returns the fields of a GpuNodeSpec that has these reservations. Earlier releases read only the first."""
+    return {"reservation": reservations[0] if reservations else None, "later_reservations": tuple(reservations[1:])}
 
 
 class Slice(Place, frozen=True):
@@ -253,9 +267,9 @@ class GpuNode(Resource, frozen=True):
         """Returns the record as it will be when these pods have gone."""
         spec, status = self.spec, self.status
         allocations = tuple(allocation for allocation in spec.allocations if allocation.pod.uid not in pod_uids)
-        reservation = None if spec.reservation and spec.reservation.pod.uid in pod_uids else spec.reservation
+        reservations = [reservation for reservation in spec.reservations if reservation.pod.uid not in pod_uids]
         slices = tuple(piece for piece in status.slices if piece.pod_uid not in pod_uids)
-        spec = replace(spec, allocations=allocations, reservation=reservation)
+        spec = replace(spec, allocations=allocations, **reserving(reservations))
         return replace(self, spec=spec, status=replace(status, slices=slices))
 
     def fatal_fault_of(self, pod_uid: str) -> Fault | None:

@@ -179,7 +179,8 @@ def _gpu_row(record: GpuNode, gpu: Gpu, order: GpuMap) -> GpuRow:
     use = "OutOfService" if (note or gpu.problem) and not rows and job is None else use
     taken = (Place(gpu.uuid, row.profile, row.start, row.size) for row in rows)
     free = _free_slots(layout_of(model, taken)) if use == "Slices" and not note else ()
-    reserved_for = str(spec.reservation.pod) if spec.reservation and gpu.uuid in spec.reservation.gpus else ""
+    reservation = spec.reservations_by_gpu().get(gpu.uuid)
+    reserved_for = str(reservation.pod) if reservation else ""
     return GpuRow(
         gpu.index, slots, gpu.problem, rows, gpu.uuid, use, job, slurm_index, gpu.fixed, free, note, reserved_for
     )

@@ -53,6 +53,5 @@ def _is_at_most_full(obstacle: Obstacle | None) -> bool:
 
 
 def _gpus_for(pod: Pod, node: NodeInfo) -> list[Layout]:
-    reservation = node.reservation_against(pod)
-    barred = node.barred_gpus(pod) + (reservation.gpus if reservation else ())
+    barred = {*node.barred_gpus(pod), *node.reserved_against(pod)}
     return [layout for uuid, layout in node.gpus.items() if uuid not in barred]

@@ -213,8 +213,8 @@ class _Step:
         cluster = self._cluster
         if not (pod.may_preempt and among):
             return []
-        stored = {name: cluster.nodes[name].record.spec.reservation for name in sorted(cluster.reserved)}
-        own = (name for name, reservation in stored.items() if reservation and reservation.pod == pod.ref)
+        stored = {name: cluster.nodes[name].record.spec.reservations for name in sorted(cluster.reserved)}
+        own = (name for name, reservations in stored.items() if any(each.pod == pod.ref for each in reservations))
         begun = [*own, *(each.node for each in self._by_pod.values() if each.reservation.priority <= pod.priority)]
         pools = preempting_pools(cluster)
         begun = [name for name in begun if name in among and cluster.nodes[name].record.spec.pool in pools]
@@ -285,5 +285,4 @@ def _victims_of(eviction: Eviction) -> Victims:
 
 
 def _is_stored(eviction: Eviction, cluster: Inventory) -> bool:
-    wanted, stored = eviction.reservation, cluster.nodes[eviction.node].record.spec.reservation
-    return stored is not None and stored.priority >= wanted.priority and set(wanted.gpus) <= set(stored.gpus)
+    return eviction.reservation in cluster.nodes[eviction.node].record.spec.reservations

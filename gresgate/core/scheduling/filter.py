@@ -255,8 +255,10 @@ def has_free_slices(pod: Pod, node: NodeInfo, context: Context) -> str:
 @_rule(Cause.FULL, Reason.NO_SLICE_FREE, "A GPU has room for {slices}, but {why}")
 def is_not_reserved(pod: Pod, node: NodeInfo, context: Context) -> str:
     """Keeps waiting pods off reserved GPUs. One admitted before the reservation may use them as a last resort."""
-    reservation = node.reservation_against(pod) if pod.claim and pod.awaits_admission else None
-    if reservation and not node.pack(pod):
+    reserved = node.reserved_against(pod) if pod.claim and pod.awaits_admission else {}
+    if reserved and not node.pack(pod) and (packing := node.pack_despite_reservation(pod)):
+        in_the_way = (reserved[place.gpu] for place in packing.places if place.gpu in reserved)
+        reservation = next(in_the_way, next(iter(reserved.values())))
         why = "has waited longer" if reservation.priority == pod.priority else "goes first"
         return f"it is reserved for pod {reservation.pod}, which {why}"
     return ""

@@ -220,7 +220,7 @@ class Inventory:
         self.nodes[node.name] = node
         self.layouts.update(node.name, set(), set(node.gpus.values()))
         self.allotted_on |= dict.fromkeys(node.owners, node.name)
-        if node.record.spec.reservation:
+        if node.record.spec.reservations:
             self.reserved.add(node.name)
         if node.record.spec.in_slurm:
             self.in_slurm.add(node.name)

@@ -10,7 +10,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gresgate.core import names
-from gresgate.core.mig.gpu_node import Reservation
+from gresgate.core.mig.gpu_node import Reservation, reserving
 from gresgate.core.objects.pod import Pod, PodRef
 from gresgate.core.scheduling.inventory import Inventory, Placement
 from gresgate.core.scheduling.loans import started_soon
@@ -119,8 +119,7 @@ def _places_for(pods: Iterable[Pod], name: str, gpus: Sequence[str], cluster: In
     with cluster.trial():
         if node := cluster.nodes.get(name):
             spec = node.record.spec
-            barred = (*gpus, *(spec.reservation.gpus if spec.reservation else ()))
-            spec = replace(spec, reservation=Reservation(_NOBODY, sys.maxsize, barred))
+            spec = replace(spec, **reserving([Reservation(_NOBODY, sys.maxsize, tuple(gpus)), *spec.reservations]))
             cluster.suppose(replace(node.record, spec=spec))
         for pod in pods:
             stand_in = _stand_in(pod, now)

@@ -16,6 +16,7 @@ from gresgate.core.objects.records import Metadata, interned
 
 _PACKINGS_KEPT = 32
 _NO_MAP = GpuMap()
+_NONE_RESERVED: Mapping[str, Reservation] = {}  # shared by most nodes
 _IN_NO_POOL = GpuNode(Metadata(), GpuNodeSpec(in_slurm=False))
 
 
@@ -55,6 +56,7 @@ class NodeInfo:
         self.gpus = self.recorded
         self.whole = _whole_gpus(record) if record.spec.whole_gpus else ()  # those that could serve whole
         self.gpu_map = gpu_map(record) if record.spec.whole_gpus and record.spec.in_slurm else _NO_MAP
+        self._reserved = record.spec.reservations_by_gpu() or _NONE_RESERVED
         self.assumed: Mapping[str, tuple[Place, ...]] = {}
         self._requested: Requests | None = None
         self._packings: dict[tuple[tuple[str, ...], tuple[str, ...]], Packing | None] = {}
@@ -134,8 +136,7 @@ class NodeInfo:
             return Packing((-math.inf, 0), places) if self._still_serve(pod, allotted) else None
         if pod.key in self.assumed:
             return Packing((-math.inf, 0), self.assumed[pod.key])
-        reservation = self.reservation_against(pod)
-        return self._pack(pod, reservation.gpus if reservation else ())
+        return self._pack(pod, tuple(self.reserved_against(pod)))
 
     def pack_despite_reservation(self, pod: Pod) -> Packing | None:
         packing = None if pod.key in self.owners else self._pack(pod, ())
@@ -145,11 +146,10 @@ class NodeInfo:
         """Says whether `pack` or `pack_despite_reservation` might find places, for less than they cost."""
         return pod.key in self.owners or pod.key in self.assumed or self._pack(pod, ()) is not None
 
-    def reservation_against(self, pod: Pod) -> Reservation | None:
-        reservation = self.record.spec.reservation
-        if reservation is None or reservation.pod.uid == pod.key or pod.priority > reservation.priority:
-            return None
-        return reservation
+    def reserved_against(self, pod: Pod) -> dict[str, Reservation]:
+        """Returns, by GPU, the reservation that keeps the pod off it."""
+        by_gpu = self._reserved.items()
+        return {gpu: each for gpu, each in by_gpu if each.pod.uid != pod.key and each.priority >= pod.priority}
 
     @cached_property
     def _slots(self) -> int:

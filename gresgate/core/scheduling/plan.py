@@ -177,17 +177,15 @@ class Plan:
     again_at: float | None = None  # when to plan again, even if nothing changes
 
     @property
-    def reservations(self) -> dict[str, Reservation]:
-        """What the ledgers should say, by node. A node has one reservation, so several are joined under the first."""
+    def reservations(self) -> dict[str, tuple[Reservation, ...]]:
+        """What the ledgers should say, by node. The highest priority comes first, and then the earliest eviction."""
         wanted = [(eviction.node, eviction.reservation) for eviction in self.evictions.by_pod.values()]
         wanted += ((name, progress.reservation) for name, progress in self.reserve.by_node.items())
         wanted.sort(key=lambda pair: -pair[1].priority)
-        joined: dict[str, Reservation] = {}
-        for name, new in wanted:
-            first = joined.get(name, new)
-            gpus = tuple(sorted({*first.gpus, *new.gpus}))
-            joined[name] = Reservation(first.pod, first.priority, gpus)
-        return joined
+        by_node: dict[str, tuple[Reservation, ...]] = {}
+        for name, reservation in wanted:
+            by_node[name] = (*by_node.get(name, ()), reservation)
+        return by_node
 
     def wake_at(self, time: float) -> None:
         self.again_at = time if self.again_at is None else min(self.again_at, time)

@@ -12,7 +12,7 @@ import logging
 from gresgate import metrics
 from gresgate.cluster.feeding import feeding
 from gresgate.cluster.handles import Cluster
-from gresgate.core.mig.gpu_node import GpuNode
+from gresgate.core.mig.gpu_node import GpuNode, reserving
 from gresgate.core.objects.pod import Pod
 from gresgate.core.pools.claim import NodePoolClaim
 from gresgate.core.pools.gpu_pool import GpuPool
@@ -105,7 +105,7 @@ class Gate:
         self._cycles.add(None)
 
     def _on_record(self, record: GpuNode, old: GpuNode | None, _new: GpuNode | None) -> None:
-        if record.spec.reservation != (old and old.spec.reservation):
+        if record.spec.reservations != (old.spec.reservations if old else ()):
             self._reservations.add(None)
 
     def _on_pool_claim(self, claim: NodePoolClaim, _old: NodePoolClaim | None, new: NodePoolClaim | None) -> None:
@@ -160,8 +160,8 @@ class Gate:
         rest = 0.0
         for name in sorted({*self._state.last.reservations, *self.inventory.reserved}):
             record, plan = self._snapshot.gpu_nodes.get(name), self._state.last
-            wanted = plan.reservations.get(name)
-            if record and plan.reserve.version and record.spec.reservation != wanted:
-                await self._cluster.ledger.swap(record, reservation=wanted)
+            wanted = plan.reservations.get(name, ())
+            if record and plan.reserve.version and record.spec.reservations != wanted:
+                await self._cluster.ledger.swap(record, **reserving(wanted))
                 rest = _REST_SECONDS
         await asyncio.sleep(rest)
