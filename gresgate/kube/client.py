@@ -21,7 +21,9 @@ _REQUEST_SECONDS = 30
 _REQUEST = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
 _WATCH_SECONDS = 60  # the server ends each watch by then, so a longer silence means a dead connection
 _WATCH = aiohttp.ClientTimeout(connect=10, sock_read=_WATCH_SECONDS + 15)
-_PAGE = 250  # two pages of each list are in memory at once, and are the peak of a start
+# Two pages of each list are in memory at once. Smaller ones slow a start, for the API server walks the rest of the
+# collection for each.
+_PAGE = 500
 _FROM_THE_WATCH_CACHE = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}  # "0" would turn paging off
 _CONNECTIONS = 100
 _LEASES = "/apis/coordination.k8s.io/"
