@@ -54,7 +54,11 @@ def test_scale():
     assert report["for_each_freed_slice"]["large"]["bound"] == "4 of 4"
     assert (report["finished_pods"], report["under_churn"]["pods_per_second"] > 0) == (200, True)
     assert report["seconds_until_a_preemption_shows"]["min"] > 0
-    assert report["cpu_ms_until_a_preemption_shows"].keys() == {"median", "min", "max"}
+    cpu, longest_ms = (
+        report["cpu_ms_until_a_preemption_shows"],
+        1000 * report["seconds_until_a_preemption_shows"]["max"],
+    )
+    assert 0 <= cpu["min"] <= cpu["max"] <= 2 * longest_ms + 40, "it counts only that time, in clock ticks of 10 ms"
 
 
 def test_loans():

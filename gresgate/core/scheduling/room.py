@@ -14,7 +14,7 @@ from gresgate.core.scheduling.plan import Reservations
 from gresgate.core.scheduling.search import Search
 from gresgate.core.scheduling.victims import OVERDUE_SECONDS, Victims, VictimSearch, leaving
 
-_EFFORT_OF_A_NODE = 30  # in checks of a node by the filter
+_EFFORT_OF_A_NODE = 45  # in checks of a node by the filter
 
 
 def take_room(pod: Pod, victims: Victims, cluster: Inventory, now: float) -> bool:
