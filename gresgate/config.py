@@ -28,6 +28,7 @@ from gresgate.documents import documents_in
 
 _ENVIRONMENT_PREFIX = "GRESGATE__"
 _CENTURY = 100 * 365 * 86400
+MIN_RECHECK_SECONDS = 0.5
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -143,7 +144,7 @@ class SlurmSettings(Section):
     @property
     def recheck_seconds(self) -> float:
         """Between a reconciler's looks at what is unsettled. Each costs reads, so a fast poll does not hurry them."""
-        return max(self.poll_seconds, 0.5)
+        return max(self.poll_seconds, MIN_RECHECK_SECONDS)
 
 
 _SCOPE = Format("the last part of a scope's address, like cloud-platform", r"[a-z][a-z0-9._-]*")

@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import partial
 
+from gresgate.config import MIN_RECHECK_SECONDS
 from gresgate.core import names
 from gresgate.kube import paths
 from gresgate.lab.plan import NAMESPACE
@@ -122,9 +124,10 @@ def on(node):
 
 
 def let_slurm_be_polled(lab, times=4):
-    """Gives gresgate its chances to do what it must not."""
-    before = lab.metric("gresgate_slurm_calls_total", call="states")
-    wait_for(lambda: lab.metric("gresgate_slurm_calls_total", call="states") >= before + times, "polls", 60)
+    """Gives gresgate its chances to do what it must not. Each is a poll and a reconciler's recheck, which is slower."""
+    polls = partial(lab.metric, "gresgate_slurm_calls_total", call="states")
+    enough, rechecked = polls() + times, time.monotonic() + times * MIN_RECHECK_SECONDS
+    wait_for(lambda: polls() >= enough and time.monotonic() >= rechecked, "polls", 60)
 
 
 def is_untouched(user, name):
