@@ -204,7 +204,8 @@ def what_must_last(lab, slurm):
 
 def test_an_upgrade_restarts_no_pod_submits_no_job_twice_and_replaces_no_pool(lab):
     mig, hpc, slurm = User(lab.api, "mig"), User(lab.api, "hpc"), Operator(lab.plan)
-    buyers = User(lab.api, "tpu"), provisioning(lab, "gpu", mig="None"), provisioning(lab, "shared", mig="Dynamic")
+    shared = provisioning(lab, "shared", mig="Dynamic")
+    buyers = User(lab.api, "tpu"), provisioning(lab, "gpu", mig="None"), shared
     on_pools = buy_pools(*buyers, "running")
     carve_and_queue(lab, mig)
     fill_slurm_and_queue(lab, hpc, slurm)
@@ -214,6 +215,8 @@ def test_an_upgrade_restarts_no_pod_submits_no_job_twice_and_replaces_no_pool(la
     for user, name in (awaiting_pools := buy_pools(*buyers, "waiting")):
         user.until_waiting(name, Reason.POOL_PROVISIONING)
     wait_for(lambda: sum("hash" in c.get("status", {}) for c in lab.api.items(paths.POOL_CLAIMS)) == 6, "six pools")
+    shared_node = shared.node_of("running")
+    wait_for(lambda: "reservation" in gpu_node(lab, shared_node)["spec"], "the waiting pod to reserve the pool's GPU")
     let_slurm_be_polled(lab, 2)
     before = what_must_last(lab, slurm)
     jobs = {pod["metadata"]["name"]: hpc.job_of(pod["metadata"]["name"]) for pod in hpc.pods()}
