@@ -138,7 +138,7 @@ class _Step:
         for eviction in self._by_pod.values():
             running = tuple(victim for victim in eviction.victims if is_running(victim, cluster))
             if running and _is_stored(eviction, cluster):
-                plan.evict.append(eviction._replace(victims=running))
+                plan.evict.append(eviction._replace(victims=self._allowance.guarded_first(running)))
         rest = _PAUSES_AT_REST * self._policy.move_seconds
         times = [*self._avoided.values(), *self._spared.values()]
         times += (time + rest for time in self._moves.moved_at.values())

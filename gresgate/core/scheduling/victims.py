@@ -77,6 +77,10 @@ class Allowance:
     def refund(self, pods: Iterable[Pod]) -> None:
         self._left.update(key for pod in pods for key in self._budgets_of(pod))
 
+    def guarded_first(self, pods: Iterable[Pod]) -> tuple[Pod, ...]:
+        """Puts first the pods that a budget selects, so that a refusal comes before the others are evicted."""
+        return tuple(sorted(pods, key=lambda pod: not self._budgets_of(pod)))
+
     def _budgets_of(self, pod: Pod) -> list[str]:
         namespace = pod.ref.namespace
         return [b.key for b in self._in_namespace.get(namespace, ()) if b.pods.selects(namespace, pod.labels)]

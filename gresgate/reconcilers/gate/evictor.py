@@ -1,7 +1,8 @@
 """Carries out the evictions that the scheduling cycle has planned.
 
 Watches: the plan. Its evictions have their room reserved already.
-Writes: evictions, through the Eviction API. If a dry run refuses one victim, none goes, and the cycle chooses again.
+Writes: evictions, through the Eviction API. Dry runs for all victims come first. Once one is refused, no other goes,
+    and the cycle chooses again.
 """
 
 import logging
@@ -47,8 +48,9 @@ class Evictor:
             return
         if await self._is_awaited(eviction) and self._planned(pod_uid) == eviction:
             for victim in victims:
-                if await self._request(victim, eviction, dry_run=False):
-                    self._evicted.add(victim.key)
+                if not await self._request(victim, eviction, dry_run=False):
+                    return  # a budget can run out after the dry run, and the rest would go in vain
+                self._evicted.add(victim.key)
 
     def _planned(self, pod_uid: str) -> Eviction | None:
         return next((each for each in self._state.last.evict if each.reservation.pod.uid == pod_uid), None)
