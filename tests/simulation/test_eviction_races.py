@@ -22,7 +22,7 @@ def create(world, job, profile, labels=(), **spec):
 
 async def run_a_pod(world, job, labels):
     pod = create(world, job, "2g.20gb", labels)
-    await world.until(lambda: world.latest(pod)["status"]["phase"] == "Running", pod)
+    await world.until_running(pod)
     return pod
 
 

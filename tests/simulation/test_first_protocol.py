@@ -25,7 +25,7 @@ def test_the_protocol_has_gained_no_method():
 def test_a_pod_runs_and_its_job_is_cancelled_where_it_cannot_be_completed(backend, ending, tmp_path):
     async def story(world):
         pod = world.create_pod("hpc", {"containers": [container({"gpu": 1})]})
-        await world.until(lambda: world.latest(pod)["status"]["phase"] == "Running", pod)
+        await world.until_running(pod)
         job = world.slurm.job(int(world.latest(pod)["metadata"]["labels"][names.JOB]))
         assert job.state == "RUNNING"
         world.finish(pod)

@@ -24,7 +24,7 @@ def play(story, folder, *trouble):
 
 async def run_a_slice_pod(world):
     pod = world.create_pod("hpc", {"containers": [container({"1g.10gb": 1})]})
-    await world.until(lambda: world.latest(pod)["status"]["phase"] == "Running", pod)
+    await world.until_running(pod)
     return pod
 
 

@@ -144,6 +144,9 @@ class World:
             self._changed[pod["metadata"]["uid"]].clear()
             await self._changed[pod["metadata"]["uid"]].wait()
 
+    async def until_running(self, pod):
+        await self.until(lambda: self.latest(pod)["status"]["phase"] == "Running", pod)
+
     def _on_change(self, plural, old, new, _actor):
         self.weather.written_at = asyncio.get_running_loop().time()
         if plural == "pods":
