@@ -1,6 +1,7 @@
 """Labs for tests, and what tests look at in them."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -44,8 +45,15 @@ def running_lab(tmp_path_factory, shape):
     of_pods = lab.processes.logs.glob(f"{shape.real_node}/pods/{NAMESPACE}_*/*/*.log")
     for path in (*of_pods, *(lab.processes.logs / f"{name}.log" for name in (*lab.replicas, "player"))):
         log = path.read_text()
-        assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
+        assert "Traceback" not in log, f"{path.name}: {first_traceback(log)}"
     assert "restarted player" not in (lab.processes.logs / "restarter.log").read_text()
+
+
+def first_traceback(log):
+    """Returns the log's first traceback with its errors in front, for a report keeps only the start of a message."""
+    traceback = log[log.index("Traceback") :][:20_000].replace("\\n", "\n")
+    errors = re.findall(r"^[ |]*([\w.]+: .*)", traceback, re.MULTILINE)
+    return "\n".join([*dict.fromkeys(errors), traceback])
 
 
 def namespace(lab, name, labels={}, managed=True):  # noqa: B006
