@@ -88,7 +88,7 @@ async def _from_prometheus(url: str, start: int, end: int) -> list[Span]:
             try:
                 reply = (await http.post("api/v1/query_range", data=period)).raise_for_status()
                 return msgspec.json.decode(reply.content, type=_Reply).data.result
-            except (httpx.HTTPError, msgspec.DecodeError) as error:
+            except Exception as error:  # for a reset while connecting, httpx raises none of its own errors
                 cause = str(error).partition("\n")[0] or type(error).__name__
                 raise PrometheusError(f"Prometheus does not answer: {cause}") from None
 

@@ -56,13 +56,10 @@ class Transport:
             raise Invalid(f"slurm.caFile {settings.ca_file}: {error}") from None
 
     async def __aenter__(self) -> Self:
-        # A submit on a connection that had gone stale could not be told from one whose reply was lost.
-        limits = httpx.Limits(max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(verify=self._tls, limits=limits, timeout=None, trust_env=False)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._http.aclose()
+        """Does nothing, for no connection outlives its call."""
 
     async def call(
         self,
@@ -102,24 +99,37 @@ class Transport:
         headers = {"X-SLURM-USER-TOKEN": self.tokens.current(), **_PLAIN_JSON}
         if user:
             headers["X-SLURM-USER-NAME"] = user
-        url = f"{self._settings.url}/{path}"
         try:
-            async with (
-                asyncio.timeout(self._settings.timeout_seconds),
-                self._http.stream(method, url, json=body, headers=headers) as response,
-            ):
-                content = bytearray()
-                async for chunk in response.aiter_raw():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise SlurmError(f"slurmrestd's reply is larger than {MAX_REPLY_BYTES} bytes")
+            async with asyncio.timeout(self._settings.timeout_seconds):
+                status, content = await self._exchange(method, f"{self._settings.url}/{path}", body, headers)
         except TimeoutError:
             raise SlurmError(f"slurmrestd did not answer within {self._settings.timeout_seconds:g} s") from None
         except (httpx.HTTPError, OSError) as error:
             raise SlurmError(f"cannot reach slurmrestd: {str(error) or 'the connection broke'}") from None
+        except Exception as error:  # httpx lets others through, such as an AttributeError for a reset while connecting
+            raise SlurmError(f"the call to slurmrestd broke off: {error!r}") from error
+        if len(content) > MAX_REPLY_BYTES:
+            raise SlurmError(f"slurmrestd's reply is larger than {MAX_REPLY_BYTES} bytes")
         text = content.decode(errors="replace")  # Slurm passes on whatever bytes people put in comments and reasons
-        _check(response.status_code, text)
+        _check(status, text)
         return text
+
+    async def _exchange(self, method: str, url: str, body: object, headers: dict[str, str]) -> tuple[int, bytearray]:
+        """Returns the reply's status and content, and stops reading once that is too large.
+
+        Each call has a client of its own. On a reused connection, a submit that found it stale could not be told from
+        one whose reply was lost. A shared client can also keep the connection of a cancelled call open for good.
+        """
+        async with (
+            httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=False) as http,
+            http.stream(method, url, json=body, headers=headers) as response,
+        ):
+            content = bytearray()
+            async for chunk in response.aiter_raw():
+                content += chunk
+                if len(content) > MAX_REPLY_BYTES:
+                    break
+        return response.status_code, content
 
 
 def _check(status: int, content: str) -> None:

@@ -1,7 +1,6 @@
 """The client against a small server on loopback, for what a real API server does only under great load."""
 
 import asyncio
-import json
 import ssl
 import tempfile
 import time
@@ -20,17 +19,7 @@ from gresgate.core.errors import Invalid
 from gresgate.kube.client import Json, Kube
 from gresgate.kube.errors import Throttled
 from gresgate.runtime.lease import Lease
-
-
-def kubeconfig(folder, cluster, user):
-    config = {
-        "current-context": "it",
-        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-        "clusters": [{"name": "it", "cluster": cluster}],
-        "users": [{"name": "it", "user": user}],
-    }
-    (folder / "kubeconfig").write_text(json.dumps(config))
-    return folder / "kubeconfig"
+from tests.support.kubeconfigs import kubeconfig
 
 
 @asynccontextmanager
