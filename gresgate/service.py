@@ -45,6 +45,7 @@ from gresgate.webhook.reports import report_routes
 from gresgate.webhook.routes import webhook_routes
 from gresgate.webhook.unknown_tenants import unknown_tenant_routes
 
+_LAME_DUCK_SECONDS = 5  # for the Service to stop sending to a replica that ends
 _DRAIN_SECONDS = 5
 _NEW_OBJECTS = 10_000  # between collections. At Python's 700, most objects of a request in flight are walked twice.
 
@@ -102,14 +103,14 @@ async def serve(settings: Settings, identity: str, origin: Origin | None = None)
         ]
         gc.freeze()  # the modules live for good, and walking them would make each full collection a stall
         gc.set_threshold(_NEW_OBJECTS)
-        await run_all(
-            Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context),
+        webhook = Listener(settings.webhook.host, settings.webhook.port, over_tls, keeper.context, _LAME_DUCK_SECONDS)
+        others = (
             Listener(settings.extender.host, settings.extender.port, [extender]),
             Listener(settings.status.host, settings.status.port, [health]),
-            loops,
-            Stalls(),
-            HeapTrimmer(),
         )
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(run_all(*others, loops, Stalls(), HeapTrimmer()))
+            await webhook.run()  # it ends before the rest, so that its last answers come from live caches
 
 
 async def reconcile(kube: Kube, settings: Settings) -> None:
@@ -160,7 +161,20 @@ def _listening_socket(host: str, port: int) -> socket.socket:
 
 
 class Listener(uvicorn.Server):
-    def __init__(self, host: str, port: int, routers: list[APIRouter], tls: ssl.SSLContext | None = None) -> None:
+    """Serves routes on one port.
+
+    Once cancelled, it serves on for `lame_duck_seconds`, and each reply closes its connection. The API server keeps
+    connections to a replica that has left the Service, and refuses a pod if one is closed under its request.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        routers: list[APIRouter],
+        tls: ssl.SSLContext | None = None,
+        lame_duck_seconds: int = 0,
+    ) -> None:
         app = FastAPI(openapi_url=None)
         for router in routers:
             app.include_router(router)
@@ -172,6 +186,7 @@ class Listener(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=120,  # longer than Go's clients keep a connection, so none is closed under a request
+            timeout_lame_duck=lame_duck_seconds,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             ssl_context_factory=(lambda *_: tls) if tls else None,
         )

@@ -158,6 +158,22 @@ def test_a_leader_that_is_told_to_end_hands_over(lab, mig):
     lab.start("gresgate")
 
 
+def test_a_replica_that_is_told_to_end_has_its_clients_reconnect_and_works_on_meanwhile(lab):
+    leader = lab.api.get(LEASE)["spec"]["holderIdentity"]
+    with client(lab, "webhook", leader.removeprefix("gresgate-")) as kept, ThreadPoolExecutor(1) as pool:
+        assert "connection" not in kept.get("/readyz").headers
+        ending = pool.submit(lab.processes.stop, leader, signal.SIGTERM)
+        try:
+            wait_for(lambda: kept.get("/readyz").headers.get("connection") == "close", "the word to reconnect")
+            renewed = lab.api.get(LEASE)["spec"]["renewTime"]
+            wait_for(lambda: lab.api.get(LEASE)["spec"]["renewTime"] != renewed, "its loops to go on")
+            assert lab.api.get(LEASE)["spec"]["holderIdentity"] == leader
+            assert kept.get("/readyz").is_success  # on a new connection, as from a Service that lags
+        finally:
+            ending.result()
+            lab.start("gresgate")
+
+
 def test_while_gresgate_is_down_other_pods_start_and_running_ones_stay(lab, mig, hpc):
     mig.create("running", SMALL)
     mig.until_ready("running")

@@ -16,7 +16,7 @@ import pytest
 from gresgate.core import names
 from gresgate.core.reasons import Reason
 from gresgate.kube import paths
-from gresgate.lab.api import Api, ApiError, pod_path
+from gresgate.lab.api import Api, ApiError, pod_path, pods_path
 from gresgate.lab.plan import NAMESPACE, REAL_NODE, SLURM_USER, TENANT_USER, Shape
 from gresgate.lab.processes import wait_for
 from gresgate.lab.site import cgroups
@@ -77,7 +77,10 @@ def sacct(lab, name):
 
 @contextmanager
 def under_load(user):
-    """Runs one slice pod after another, and fails if one is refused or does not start. Yields those that ran."""
+    """Runs one slice pod after another, and fails if one is refused or does not start. Yields those that ran.
+
+    Dry runs keep the webhook busy in between, so that a replica that ends has requests on their way to it.
+    """
     ran, over = [], threading.Event()
 
     def work():
@@ -87,13 +90,19 @@ def under_load(user):
             user.delete(name)
             ran.append(name)
 
-    with ThreadPoolExecutor(1) as pool:
-        working = pool.submit(work)
+    def ask():
+        pod = {"metadata": {"name": "dry-run"}, "spec": {"containers": [container(SMALL)]}}
+        while not over.wait(0.005):
+            user.api.create(pods_path(user.namespace), pod, dryRun="All")
+
+    with ThreadPoolExecutor(2) as pool:
+        working, asking = pool.submit(work), pool.submit(ask)
         try:
             yield ran
         finally:
             over.set()
         working.result()
+        asking.result()
 
 
 def test_the_charts_pods_run_confined_and_have_not_been_restarted(lab):

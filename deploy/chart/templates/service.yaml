@@ -1,8 +1,4 @@
 {{- define "gresgate.confined" }}
-# It serves on until the Service has stopped sending to it.
-lifecycle:
-  preStop:
-    sleep: {seconds: 5}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
