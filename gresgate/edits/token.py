@@ -40,9 +40,9 @@ class Token:
 
     async def _try(self, content: bytes) -> None:
         """Lists the jobs, since a ping succeeds with any token."""
-        async with Transport(self._settings) as trial:
-            trial.tokens.given = content
-            try:
-                await trial.call("token", "GET", "jobs/state/", wire.Reply)
-            except TokenRejected:
-                raise Invalid("Slurm rejects the token: it has expired, or is signed with another key") from None
+        trial = Transport(self._settings)
+        trial.tokens.given = content
+        try:
+            await trial.call("token", "GET", "jobs/state/", wire.Reply)
+        except TokenRejected:
+            raise Invalid("Slurm rejects the token: it has expired, or is signed with another key") from None

@@ -24,11 +24,10 @@ class RestSlurm:
         self.survey = RestSurvey(self.transport)
 
     async def __aenter__(self) -> Self:
-        await self.transport.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.transport.__aexit__()
+        """Has nothing to close, for no connection outlives its call."""
 
     @property
     def version(self) -> int | None:

@@ -8,7 +8,7 @@ import asyncio
 import ssl
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
 import httpx
 import msgspec
@@ -54,12 +54,6 @@ class Transport:
             self._tls = ssl.create_default_context(cafile=settings.ca_file)
         except OSError as error:
             raise Invalid(f"slurm.caFile {settings.ca_file}: {error}") from None
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        """Does nothing, for no connection outlives its call."""
 
     async def call(
         self,

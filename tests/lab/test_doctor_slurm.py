@@ -318,9 +318,8 @@ async def interrupted_trial(lab, minutes=1):
                 raise SlurmError("the connection broke")
             return await super().call(name, method, *rest)
 
-    async with Interrupted(settings_of(lab)) as transport:
-        with pytest.raises(SlurmError, match="broke"):
-            await trial.try_job(transport, trial.Request(TENANT_USER, minutes=minutes))
+    with pytest.raises(SlurmError, match="broke"):
+        await trial.try_job(Interrupted(settings_of(lab)), trial.Request(TENANT_USER, minutes=minutes))
     return max(Operator(lab.plan).live_jobs())
 
 
